@@ -1,6 +1,32 @@
-"""`python -m neo_train`, the form that torchrun, deepspeed and srun launch."""
+"""The process: `neo-train`, or `python -m neo_train`, the form that torchrun, deepspeed and srun launch."""
 
-from neo_train.cli import main
+import atexit
+import os
+import sys
+from contextlib import suppress
+
+from neo_train import cli
+
+
+def main() -> None:
+    """Run a command, and exit once every other exit handler has run, without Python's teardown.
+
+    The teardown kills threads that ask for the interpreter, and that aborts the process if one is inside torch, as
+    gloo's and the loader's may be while they free their last tensors. It also takes half a second.
+    """
+    code = None
+
+    @atexit.register  # the first to be registered runs last
+    def leave() -> None:
+        if code is not None:  # after a crash or a usage error, Python alone knows the code
+            with suppress(BrokenPipeError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(code)
+
+    code = cli.main()
+    sys.exit(code)
+
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

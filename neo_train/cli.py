@@ -143,6 +143,11 @@ def demo(arguments: argparse.Namespace) -> None:
 
 def prepare(arguments: argparse.Namespace) -> None:
     """Turn your data into indexed WebDataset shards."""
+    from neo_train.data.workers import start_server
+
+    if arguments.workers != 0:
+        start_server()
+
     from neo_train.data.prepare import run_prepare
 
     summary = run_prepare(
@@ -173,6 +178,7 @@ def inspect(arguments: argparse.Namespace) -> None:
 def train(arguments: argparse.Namespace) -> None:
     """Run one stage, or resume it."""
     from neo_train.compose import load_config, to_yaml
+    from neo_train.data.workers import start_server
     from neo_train.train.guards import Clock
 
     if arguments.cfg:
@@ -181,6 +187,9 @@ def train(arguments: argparse.Namespace) -> None:
         return
     config = load_config(arguments.overrides, arguments.config_dir)
     with (clock := Clock(config)).catching_signals():
+        if config.data.workers != 0:
+            start_server()
+
         from neo_train.train.stage import run_stage
 
         run_stage(config, clock)
@@ -250,11 +259,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
     sampling = Sampling(arguments.max_new_tokens)
     tasks = [task.at_most(arguments.limit) for task in read_tasks(arguments.tasks, arguments.media_root)]
-    out, final = arguments.out, Path(arguments.checkpoint).expanduser()
-    if not out and final.name == "final" and final.with_name("metrics.jsonl").exists():
-        out = final.with_name("eval")
-    out = out or Path("eval", "-".join(re.findall(r"\w[\w.+-]*", arguments.checkpoint)[-3:]))
-    run_eval(arguments.checkpoint, tasks, out, sampling, arguments.system, arguments.blind)
+    run_eval(arguments.checkpoint, tasks, arguments.out, sampling, arguments.system, arguments.blind)
 
 
 def export(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from queue import Empty, Queue
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor  # importing torch also makes tensors cross a pipe as shared memory, not as copies
 
 from neo_train.batch import Batch
 from neo_train.config import Data, Weighting

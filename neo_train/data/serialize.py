@@ -29,13 +29,15 @@ class Sample:
 
     def prompt(self) -> "Sample":
         """All that precedes the last answer."""
-        tokens = np.flatnonzero(~self.supervised)[-1] + 1
-        return Sample(self.ids[:tokens], self.supervised[:tokens], self.visual[:tokens], self.pictures)
+        return self.split(np.flatnonzero(~self.supervised)[-1] + 1)[0]
 
-    def after(self, tokens: int, image_start: int) -> "Sample":
-        """All but the first tokens, which must not end inside a picture."""
-        pictures = self.pictures[int((self.ids[:tokens] == image_start).sum()) :]
-        return Sample(self.ids[tokens:], self.supervised[tokens:], self.visual[tokens:], pictures)
+    def split(self, tokens: int) -> tuple["Sample", "Sample"]:
+        """The first tokens, which must not end inside a picture, and the rest."""
+        count = int((self.visual[:tokens] & ~np.append(False, self.visual)[:tokens]).sum())
+        return (
+            Sample(self.ids[:tokens], self.supervised[:tokens], self.visual[:tokens], self.pictures[:count]),
+            Sample(self.ids[tokens:], self.supervised[tokens:], self.visual[tokens:], self.pictures[count:]),
+        )
 
 
 class _Picture(NamedTuple):

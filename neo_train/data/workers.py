@@ -4,18 +4,17 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import sys
 import time
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
-
-import torch
-import torch.multiprocessing  # tensors then cross a pipe as shared memory, not as copies
 
 from neo_train.errors import BadSample, Outage, UserError
 
@@ -24,7 +23,7 @@ NOWHERE = -1
 
 # Forking the parent would copy its threads' locks and its CUDA state. The server imports once for all workers.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["neo_train.data.loader"])
+_context.set_forkserver_preload(["neo_train.data.loader", "neo_train.data.prepare"])
 _position = ctypes.c_int64(NOWHERE)  # in a worker: shared memory that says which sample it is at
 _fatal: dict[int, str] = {}  # in a worker: the positions that its current task must not enter, and why
 
@@ -45,6 +44,17 @@ def guarded(position: int) -> Iterator[None]:
         yield
     finally:
         _position.value = NOWHERE
+
+
+def start_server() -> None:
+    """Called before importing torch, it lets the workers' imports, which take seconds, run beside this process's."""
+    resource_tracker.ensure_running()  # first, since starting it unblocks signals
+    # Slurm and Ctrl-C signal the whole process group. The parent decides when to stop, and may need one more step.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    try:
+        forkserver.ensure_running()  # it inherits the mask, and hands it down
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def available_cores() -> int:
@@ -144,6 +154,7 @@ class _Worker:
             process.join()
 
     def _start(self) -> None:
+        start_server()
         self.connection, theirs = _context.Pipe()
         process = _context.Process(target=_serve, args=(self.function, theirs, self.position), daemon=True)
         with theirs:
@@ -154,10 +165,8 @@ class _Worker:
 def _serve(function: Callable, connection: Connection, position: Any) -> None:
     global _position, _fatal
     _position = position
-    # Slurm and Ctrl-C signal the whole process group. The parent decides when to stop, and may need one more step.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    torch.set_num_threads(1)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with suppress(EOFError, ConnectionError):  # the parent is gone
         while True:

@@ -2,10 +2,9 @@
 
 import json
 import logging
+import re
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -26,7 +25,7 @@ from neo_train.infer.generate import Sampling
 from neo_train.world import World
 
 VERSION = 1
-DECODING_THREADS = 4
+MOST_TOGETHER = 32  # questions about the same media that go to one rank
 SHOWN_FAULTS = 3
 
 Answer = dict[str, Any]  # a problem's `number`, with the `reply` or the `error` that kept it from being asked
@@ -34,8 +33,10 @@ Answer = dict[str, Any]  # a problem's `number`, with the `reply` or the `error`
 log = logging.getLogger(__name__)
 
 
-def run_eval(checkpoint: str, tasks: list[Task], out: Path, sampling: Sampling, system: str, blind: bool) -> None:
-    world = World.join()
+def run_eval(
+    checkpoint: str, tasks: list[Task], out: Path | None, sampling: Sampling, system: str, blind: bool
+) -> None:
+    world, out = World.join(), out or _default_folder(checkpoint)
     folder = world.on_first(partial(model_folder, checkpoint))
     identity = world.on_first(partial(_identity, folder))
     chat = world.on_each(lambda: Chat(*load_model(str(folder), world.device), system))
@@ -44,7 +45,7 @@ def run_eval(checkpoint: str, tasks: list[Task], out: Path, sampling: Sampling, 
         own = out / (f"{task.name}-blind" if blind else task.name)
         with ExitStack() as stack:
             done = world.on_first(partial(_resume, own, job, stack))
-            numbers = [number for number in range(len(task.problems)) if number not in done][world.rank :: world.size]
+            numbers = share(task.problems, (n for n in range(len(task.problems)) if n not in done), world)
             batches = answers(chat, task.problems, numbers, sampling, blind)
             done |= gathered(
                 world, _recorded(batches, own / "replies" / f"rank-{world.rank}.jsonl", len(numbers), world)
@@ -53,24 +54,36 @@ def run_eval(checkpoint: str, tasks: list[Task], out: Path, sampling: Sampling, 
     world.leave_at_exit()
 
 
+def _default_folder(checkpoint: str) -> Path:
+    path = Path(checkpoint).expanduser()
+    if path.name == "final" and path.with_name("metrics.jsonl").exists():
+        return path.with_name("eval")
+    return Path("eval", "-".join(re.findall(r"\w[\w.+-]*", checkpoint)[-3:]))
+
+
+def share(problems: Sequence[Problem], numbers: Iterable[int], world: World) -> list[int]:
+    """This rank's. Questions about the same media stay side by side, so that a batch reads those media once."""
+    groups: dict[object, list[int]] = {}
+    for number in numbers:
+        files = tuple(file[:2] for media in problems[number].record.media for file in media.files)
+        groups.setdefault(files or number, []).append(number)
+    runs = [group[i : i + MOST_TOGETHER] for group in groups.values() for i in range(0, len(group), MOST_TOGETHER)]
+    return [number for run in runs[world.rank :: world.size] for number in run]
+
+
 def answers(
     chat: Chat, problems: Sequence[Problem], numbers: Sequence[int], sampling: Sampling, blind: bool = False
 ) -> Iterator[list[Answer]]:
-    """A batch at a time. Media are decoded ahead, in threads."""
+    """A batch at a time."""
     failed: list[Answer] = []
+    records = (_without_media(problems[n].record) if blind else problems[n].record for n in numbers)
 
     def prompts() -> Iterator[tuple[int, Sample]]:
-        with ThreadPoolExecutor(DECODING_THREADS) as threads:
-            ahead: deque[tuple[int, Future]] = deque()
-            for place, number in enumerate(numbers, 1):
-                record = problems[number].record
-                ahead.append((number, threads.submit(chat.prompt, _without_media(record) if blind else record)))
-                while len(ahead) > (2 * DECODING_THREADS if place < len(numbers) else 0):
-                    first, prompt = ahead.popleft()
-                    try:
-                        yield first, prompt.result()
-                    except BadSample as error:
-                        failed.append({"number": first, "reply": "", "error": str(error)})
+        for number, prompt in zip(numbers, chat.prompts(records), strict=True):
+            try:
+                yield number, prompt.result()
+            except BadSample as error:
+                failed.append({"number": number, "reply": "", "error": str(error)})
 
     for batch in chat.in_batches(prompts(), sampling):
         yield [{"number": number, "reply": reply.text.strip(), "error": None} for number, reply in batch]
@@ -80,7 +93,7 @@ def answers(
 def gathered(world: World, batches: Iterable[list[Answer]]) -> dict[int, Answer]:
     """All ranks' answers, by number."""
     shares = world.on_all(lambda: [answer for batch in batches for answer in batch])
-    return {answer["number"]: answer for share in shares for answer in share}
+    return {answer["number"]: answer for own in shares for answer in own}
 
 
 def _recorded(batches: Iterable[list[Answer]], path: Path, count: int, world: World) -> Iterator[list[Answer]]:

@@ -3,30 +3,26 @@
 A task is read whole before the model is. A malformed row is an error, since skipping it would change the score.
 """
 
-import ast
 import base64
 import hashlib
 import os
 import re
-import string
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from neo_train.config import DEFAULT_PROMPT
-from neo_train.data.grounding import SCALE
 from neo_train.data.local import local_media
 from neo_train.data.order import permutation
 from neo_train.data.readers import Reader, find_inputs
-from neo_train.data.record import DIALOGUE_FIELDS, File, Media, Record, Role, Turn
-from neo_train.data.rows import is_null, load_json, parse_row
-from neo_train.data.tables import Row
+from neo_train.data.record import File, Media, Record, Role, Turn
+from neo_train.data.rows import parse_row
 from neo_train.errors import BadSample, UserError
-from neo_train.evaluation.answers import Box, Choice, Exact, Key, Region, YesNo, first_box, normalized
+from neo_train.evaluation.answers import Choice, Exact, Key, Region, YesNo, first_box, normalized
+from neo_train.evaluation.cells import as_list, index_of, key_of, options_of, question_cells, text_of
 
 INSTRUCTIONS = {
     Choice: "\nAnswer with the option's letter from the given choices directly.",
@@ -107,7 +103,7 @@ class _TaskReader:
     def _entries(self, pattern: str) -> Iterator[tuple[str, Record | dict[str, Any] | BadSample, Path]]:
         for chunk in self.reader.chunks(find_inputs(pattern)):
             for part in [chunk] if isinstance(chunk, str) else ([row] for row in chunk):
-                if not isinstance(part, str) and (cells := _question_cells(part[0])):
+                if not isinstance(part, str) and (cells := question_cells(part[0])):
                     yield f"{part[0].file}, row {part[0].number}", cells, part[0].media_root
                 else:
                     yield from (
@@ -135,26 +131,26 @@ class _TaskReader:
         numbered = [cells.pop(name) for name in (f"image_{n}" for n in range(1, 10)) if name in cells]
         listed = cells.pop("image", None) or cells.pop("images", None) or numbered or cells.get("image_path") or []
         images = []
-        for entry in _as_list(listed):
+        for entry in as_list(listed):
             entry = entry.get("bytes") or entry.get("path") if isinstance(entry, dict) else entry
             if isinstance(entry, str) and len(entry) > 64 and re.fullmatch(r"[\w+/=\s]+", entry):
                 try:
                     entry = base64.b64decode(entry)
                 except ValueError:
                     raise BadSample("its image is not whole base64; a spreadsheet may have cut the cell") from None
-            images.append(self._spooled(entry) if isinstance(entry, bytes) else _text(entry))
-        index = _index(cells.get("index", ""))
+            images.append(self._spooled(entry) if isinstance(entry, bytes) else text_of(entry))
+        index = index_of(cells.get("index", ""))
         self.images_of[index] = images = self._resolved(images, index)
         return cells | {"images": images}
 
     def _resolved(self, images: list[Any], own_index: str) -> list[Any]:
         """A row may name the index of another, before or after it. In joined tables, the latest counts."""
-        is_reference = len(images) == 1 and isinstance(images[0], str) and _index(images[0]) != own_index
-        return self.images_of.get(_index(images[0]), images) if is_reference else images
+        is_reference = len(images) == 1 and isinstance(images[0], str) and index_of(images[0]) != own_index
+        return self.images_of.get(index_of(images[0]), images) if is_reference else images
 
     def _first_pass(self, cells: dict[str, Any], problem: Problem) -> int:
         """The number of the first row that is this question, perhaps with its options rotated."""
-        text, index = _text(cells["question"]), _index(cells.get("g_index", ""))
+        text, index = text_of(cells["question"]), index_of(cells.get("g_index", ""))
         if not index and re.fullmatch(r"[0-9]{1,18}", problem.id):
             # Tables that were joined repeat their indexes, and those rows are no passes.
             index = "" if (problem.id, text) in self.passes else str(int(problem.id) % PASS_OFFSET)
@@ -165,8 +161,8 @@ class _TaskReader:
 
     def _of_row(self, cells: dict[str, Any], root: Path, number: int) -> Problem:
         images = self._resolved(cells["images"], "")
-        options, answer = _options(cells), cells.get("answer", cells.get("label"))
-        lines = [*([_text(cells["hint"])] if "hint" in cells else []), _text(cells["question"])]
+        options, answer = options_of(cells), cells.get("answer", cells.get("label"))
+        lines = [*([text_of(cells["hint"])] if "hint" in cells else []), text_of(cells["question"])]
         text = "\n".join([*lines, *(f"{letter}. {option}" for letter, option in options.items())])
         if placed := [int(place) for place in re.findall(r"<image (\d)>", text)]:  # MMMU's
             if not all(0 < place <= len(images) for place in placed):
@@ -182,18 +178,18 @@ class _TaskReader:
         row = {
             "messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "?"}],
             "images": [f"embedded/{n}" if isinstance(image, File) else image for n, image in enumerate(images)],
-            "video": str(Path(_text(cells["prefix"]), video))
+            "video": str(Path(text_of(cells["prefix"]), video))
             if "prefix" in cells and isinstance(video, str)
             else video,
             **{name: value for name, value in cells.items() if name.startswith(("img", "picture", "photo", "file"))},
         }
-        name = _index(next((cells[key] for key in ("index", "question_id", "id") if key in cells), number + 1))
+        name = index_of(next((cells[key] for key in ("index", "question_id", "id") if key in cells), number + 1))
         record = parse_row(row, lambda path: files.get(path) or local_media(root, path), name)
-        category = _text(cells.get("category", cells.get("task_type", "")))
-        key = _key(cells, options, answer)
+        category = text_of(cells.get("category", cells.get("task_type", "")))
+        key = key_of(cells, options, answer)
         # POPE's table lists each of the three settings that a question belongs to.
         categories = re.split(r",(?=\S)", category) if isinstance(key, Exact) and _yes_or_no(key) else [category]
-        return Problem(name, record, key, number, tuple(filter(None, categories)), _text(cells.get("split", "")))
+        return Problem(name, record, key, number, tuple(filter(None, categories)), text_of(cells.get("split", "")))
 
 
 @contextmanager
@@ -202,21 +198,6 @@ def _at(place: str) -> Iterator[None]:
         yield
     except BadSample as error:
         raise UserError(f"{place}: {error}.") from None
-
-
-def _question_cells(row: Row) -> dict[str, Any] | None:
-    """The cells that are not empty, if the row is a question with its answer beside it."""
-    value = None
-    with suppress(BadSample):  # reading it as a record will say what is wrong
-        value = load_json(row.value) if isinstance(row.value, bytes) else row.value
-    if not isinstance(value, dict):
-        return None
-    cells = {str(name).strip().lower(): cell for name, cell in value.items()}
-    if "label" in cells and "question" not in cells:  # POPE's `text`, which a table reads as a caption
-        cells["question"] = cells.get("text", cells.get("caption", ""))
-    if not cells.keys() & {"question", "answer"} or cells.keys() & set(DIALOGUE_FIELDS):
-        return None
-    return {"question": "", **{name: cell for name, cell in cells.items() if not is_null(cell) and str(cell).strip()}}
 
 
 def _of_record(record: Record, number: int) -> Problem:
@@ -229,58 +210,6 @@ def _of_record(record: Record, number: int) -> Problem:
     return Problem(record.id, record, Region(box) if box else Exact((answer,)), number)
 
 
-def _options(cells: dict[str, Any]) -> dict[str, str]:
-    if listed := cells.get("options") or cells.get("candidates") or cells.get("choices"):
-        texts = list(map(_text, _as_list(listed)))
-        if len(texts) > len(string.ascii_uppercase):
-            raise BadSample(f"it has {len(texts)} options; the limit is 26")
-        lettered = dict(zip(string.ascii_uppercase, texts, strict=False))
-        if all(text.startswith(f"{letter}. ") for letter, text in lettered.items()):
-            return {letter: text[3:] for letter, text in lettered.items()}
-        return lettered
-    named = {re.sub(r"^(option|choice)_?", "", name).upper(): cell for name, cell in cells.items()}
-    columns = {letter: _text(named[letter]) for letter in string.ascii_uppercase[:12] if letter in named}
-    return columns if len(columns) > 1 else {}
-
-
-def _key(cells: dict[str, Any], options: dict[str, str], answer: Any) -> Key:
-    if not _text(cells["question"]):
-        raise BadSample("its question is missing or empty")
-    if not options and ("bbox" in cells or "bbox_x1" in cells):
-        return Region(_box_in_pixels(cells))
-    if answer is None or answer == []:
-        raise BadSample("it has no answer")
-    if options:
-        if isinstance(answer, int) and not isinstance(answer, bool):
-            raise BadSample(f"its answer {answer} may count from 0 or 1, or be an option's text; give the letter")
-        truth = _text(answer)
-        letters = [truth.upper()] if truth.upper() in options else [k for k, text in options.items() if text == truth]
-        if len(letters) != 1:
-            raise BadSample(f"its answer {truth[:50]!r} is not the letter or text of one of {', '.join(options)}")
-        return Choice(options, letters[0])
-    if isinstance(answer, str) and "<box>" in answer:
-        if not (box := first_box(answer)):
-            raise BadSample("its answer's box is not four numbers")
-        return Region(box)
-    answers = _as_list(answer)
-    if len(answers) == 4 and not any(isinstance(each, str) for each in answers):
-        raise BadSample("its answer may be a box; write it as <box>[[x1, y1, x2, y2]]</box>, or in a bbox column")
-    is_written_list = isinstance(answer, str) and not all(isinstance(each, str) for each in answers)  # such as [0, 1]
-    return Exact((answer,) if is_written_list else tuple(map(_text, answers)))
-
-
-def _box_in_pixels(cells: dict[str, Any]) -> Box:
-    try:
-        corners = _as_list(cells.get("bbox") or [cells[f"bbox_{name}"] for name in ("x1", "y1", "x2", "y2")])
-        sides = [float(cells["width"]), float(cells["height"])] * 2
-        box = tuple(SCALE * float(corner) / side for corner, side in zip(corners, sides, strict=True))
-    except (KeyError, TypeError, ValueError, ZeroDivisionError):
-        box = ()
-    if not (box and box[0] < box[2] and box[1] < box[3]):
-        raise BadSample("its bbox must be x1, y1, x2, y2 in pixels, beside the image's width and height")
-    return box
-
-
 def _instructed(problem: Problem) -> Problem:
     *earlier, question, answer = problem.record.turns
     question = replace(question, parts=(*question.parts, INSTRUCTIONS.get(type(problem.key), "")))
@@ -290,24 +219,3 @@ def _instructed(problem: Problem) -> Problem:
 def _yes_or_no(key: Key) -> str:
     truths = {normalized(truth) for truth in key.truth} if isinstance(key, Exact) else set()
     return truths.pop() if truths in ({"yes"}, {"no"}) else ""
-
-
-def _as_list(cell: Any) -> list[Any]:
-    """Tables hold lists as Python writes them, or with no commas as NumPy does."""
-    if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            cell = ast.literal_eval(re.sub(r"(?<=[^\s,\[]['\"])\s+(?=['\"])", ", ", cell.strip()))
-    return cell if isinstance(cell, list) else [cell]
-
-
-def _index(cell: Any) -> str:
-    """pandas may write 7 as 7.0."""
-    return re.sub(r"^(\d+)\.0+$", r"\1", _text(cell))
-
-
-def _text(cell: Any) -> str:
-    if isinstance(cell, bool):
-        return "yes" if cell else "no"
-    if not isinstance(cell, str | int | float | Decimal):
-        raise BadSample(f"it has a {type(cell).__name__} where a text belongs")
-    return str(cell).strip()

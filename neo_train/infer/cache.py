@@ -64,6 +64,7 @@ class Cache:
         return model.head(model.final_norm(hidden))
 
     def keep(self, rows: list[int]) -> None:
+        """A row that is named twice is copied."""
         lengths, next_t, sight = self.mark
         self.mark = Mark(lengths[rows], next_t[rows], sight.of(rows) if sight else None)
         for layer in self.layers:

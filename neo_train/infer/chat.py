@@ -1,7 +1,9 @@
 """The Python API: questions in, answers out, one at a time, in a batch or as a conversation."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -21,6 +23,7 @@ from neo_train.model.neo import Neo
 T = TypeVar("T")
 GREEDY = Sampling()
 BATCH_ROWS = 64
+DECODING_THREADS = 4
 
 
 class Reply(NamedTuple):
@@ -49,9 +52,9 @@ class Chat:
         return Conversation(self).stream(prompt, images, videos, sampling)
 
     def ask_all(self, questions: Iterable[Question], sampling: Sampling = GREEDY) -> list[Reply]:
-        """Any number of questions, of any lengths. They run in batches."""
+        """Any number of questions, of any lengths. They run in batches, in which a repeated picture is read once."""
         with asking():
-            prompts = ((None, self.prompt(question.record())) for question in questions)
+            prompts = ((None, prompt.result()) for prompt in self.prompts(map(Question.record, questions)))
             return [reply for batch in self.in_batches(prompts, sampling) for _, reply in batch]
 
     def in_batches(self, prompts: Iterable[tuple[T, Sample]], sampling: Sampling) -> Iterator[list[tuple[T, Reply]]]:
@@ -65,6 +68,16 @@ class Chat:
     def prompt(self, record: Record) -> Sample:
         """All that precedes the record's last answer."""
         return samples_of(self.with_system(record), self.description)[0].prompt()
+
+    def prompts(self, records: Iterable[Record]) -> Iterator[Future[Sample]]:
+        """Their media are decoded ahead, in threads."""
+        with ThreadPoolExecutor(DECODING_THREADS) as threads:
+            ahead: deque[Future[Sample]] = deque()
+            for record in records:
+                ahead.append(threads.submit(self.prompt, record))
+                if len(ahead) > 2 * DECODING_THREADS:
+                    yield ahead.popleft()
+            yield from ahead
 
     def with_system(self, record: Record) -> Record:
         if not self.system or record.turns[0].role == Role.system:
@@ -104,7 +117,7 @@ class Conversation:
             # A new picture may have made the earlier ones smaller.
             known, self._mark, self._read = 0, self._empty, self._read[:0]
         cache.mark = self._mark
-        logits = cache.read([whole.after(known, self.chat.tokenizer.image_start)])
+        logits = cache.read([whole.split(known)[1]])
         self._mark, self._read = cache.mark, whole.ids
 
         ids: list[int] = []

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -63,10 +64,23 @@ class Sampling:
 def generate(model: Neo, prompts: Sequence[Sample], sampling: Sampling, stop_ids: Collection[int]) -> list[list[int]]:
     """Each prompt's new ids, without the one that stopped it."""
     answers: list[list[int]] = [[] for _ in prompts]
-    cache = Cache(model, len(prompts))
-    for number, token in new_tokens(cache, cache.read(prompts), sampling, stop_ids):
+    for number, token in new_tokens(*_read(model, prompts), sampling, stop_ids):
         answers[number].append(token)
     return answers
+
+
+def _read(model: Neo, prompts: Sequence[Sample]) -> tuple[Cache, Tensor]:
+    """Prompts that agree up to the end of their last picture, as questions about one image do, share that work."""
+    heads, tails = zip(*(p.split(np.flatnonzero(p.visual).max(initial=0) + 1) for p in prompts), strict=True)
+    contents = [(head.ids.tobytes(), *((p.shape, p.numpy().tobytes()) for p in head.pictures)) for head in heads]
+    distinct = dict(zip(contents, heads, strict=True))
+    if sum(len(head.pictures) for head in distinct.values()) == sum(len(head.pictures) for head in heads):
+        cache = Cache(model, len(prompts))
+        return cache, cache.read(prompts)
+    cache, row_of = Cache(model, len(distinct)), {content: row for row, content in enumerate(distinct)}
+    cache.read(list(distinct.values()))
+    cache.keep([row_of[content] for content in contents])
+    return cache, cache.read(tails)
 
 
 def new_tokens(

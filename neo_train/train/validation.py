@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from neo_train.config import Config, MediaLimits
-from neo_train.evaluation.run import answers, gathered, judged
+from neo_train.evaluation.run import answers, gathered, judged, share
 from neo_train.evaluation.scores import OVERALL
 from neo_train.evaluation.tasks import Task
 from neo_train.infer.chat import Chat
@@ -23,7 +23,7 @@ def task_scores(
         description = replace(description, limits=replace(description.limits, max_frames=MediaLimits.max_frames))
     with engine.whole_model() as model:
         for task in tasks:
-            numbers = range(world.rank, len(task.problems), world.size)
+            numbers = share(task.problems, range(len(task.problems)), world)
             batches = clock.watching(answers(Chat(model, description), task.problems, numbers, sampling))
             done = gathered(world, batches)
             metrics |= {f"eval/{task.name}/{name}": value for name, value in judged(task, done)[1][OVERALL].items()}

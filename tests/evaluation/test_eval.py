@@ -1,10 +1,12 @@
 import base64
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from neo_train.evaluation.answers import Choice, Exact, Region, YesNo
+from neo_train.evaluation.run import share
 from neo_train.evaluation.tasks import read_tasks
 from neo_train.infer import Chat, Sampling
 from tests.helpers import (
@@ -203,3 +205,12 @@ def test_a_stage_without_video_is_still_asked_about_it(mixed_shards, tmp_path):
     task = write_lines(tmp_path / "t.jsonl", [{"video": "v.mp4", "question": "Q", "answer": "x"}])
     train(tmp_path, mixed_shards, "stage=pretrain", "train.steps=1", f"validation.tasks=[{task}]")
     assert metrics(tmp_path, "eval/t/failed", "pretrain") == [0]
+
+
+def test_each_question_goes_to_one_rank_and_those_about_one_picture_stay_together(monkeypatch, mmbench):
+    def shares(ranks):
+        return [share(problems_of(mmbench), range(6), SimpleNamespace(rank=n, size=ranks)) for n in range(ranks)]
+
+    assert shares(2) == [[0, 3, 2, 5], [1, 4]]
+    monkeypatch.setattr("neo_train.evaluation.run.MOST_TOGETHER", 1)
+    assert shares(7) == [[0], [3], [1], [4], [2], [5], []]

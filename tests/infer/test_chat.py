@@ -12,6 +12,7 @@ from PIL import Image
 from neo_train.data.record import Record, Role, Turn
 from neo_train.errors import UserError
 from neo_train.infer import Chat, ContextFull, Conversation, Question, Sampling, VideoStream, cache, live
+from neo_train.infer.checkpoint import load_model
 from neo_train.infer.generate import generate
 from neo_train.infer.questions import conversation
 from tests import plain
@@ -46,6 +47,23 @@ def test_cached_uncached_and_batched_generation_agree(monkeypatch, device, seed)
     stops = {answer[3 * number % 8] for number, answer in enumerate(expected[:-1])}  # rows leave at different steps
     cut = [answer[: next((i for i, token in enumerate(answer) if token in stops), 8)] for answer in expected]
     assert generate(model, prompts, Sampling(8), stops) == cut
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_questions_about_one_picture_read_it_once_and_get_the_same_answers(monkeypatch, device):
+    chat, read, shown = Chat(*load_model(str(CHECKPOINT), torch.device(device), torch.float32)), cache.Cache.read, []
+    wide, tall = Image.new("RGB", (96, 64), "red"), Image.new("RGB", (64, 96), "red")  # the same bytes and token ids
+    questions = [Question(text, [picture]) for text in ("What?", "Why is it?") for picture in (wide, tall, FRAMES[0])]
+    questions += [Question("Hi"), Question("See <image> now", [wide]), *[Question("How?", videos=[FRAMES[:2]])] * 2]
+    expected = [plain.generate(chat.model, chat.prompt(question.record()), 10) for question in questions]
+
+    def counting(self, samples):
+        shown.extend(picture for sample in samples for picture in sample.pictures)
+        return read(self, samples)
+
+    monkeypatch.setattr(cache.Cache, "read", counting)
+    assert [reply.token_ids for reply in chat.ask_all(questions, SHORT)] == expected
+    assert len(shown) == 3 + 1 + 2
 
 
 def test_batches_and_streamed_text_give_the_single_answers(monkeypatch, chat):

@@ -191,6 +191,7 @@ def test_every_way_of_asking_agrees_with_plain_generation(encoder, name):
     )
     randomized(chat.model)
     questions = [Question("Hi"), Question("<image> or <image>?", PICTURES[:2]), Question("What?", videos=[PICTURES])]
+    questions += [Question("Why?", videos=[PICTURES]), Question("Why?", PICTURES[:1])]  # the first shares its frames
     expected = [plain.generate(chat.model, chat.prompt(question.record()), 6) for question in questions]
     assert [reply.token_ids for reply in chat.ask_all(questions, Sampling(6))] == expected
     stream, talk = VideoStream(chat), Conversation(chat)

@@ -13,7 +13,7 @@ from tests.train.test_resume import assert_same_run, saved_steps, steps_logged, 
 
 RECORDER = """
 import json, os
-from neo_train import cli
+from neo_train.__main__ import main
 from neo_train.train.reporter import Reporter
 
 record = Reporter.record
@@ -25,7 +25,7 @@ def recording(self, step, totals, *rest):
     return record(self, step, totals, *rest)
 
 Reporter.record = recording
-raise SystemExit(cli.main())
+main()
 """
 
 
