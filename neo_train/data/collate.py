@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from neo_train.batch import PADDING, Batch, positions
 from neo_train.config import TOKEN_SIDE, Weighting
-from neo_train.data.images import write_blocks
 from neo_train.data.serialize import Sample
 
 EXPONENT = {Weighting.token: 0.0, Weighting.sqrt: -0.5, Weighting.sample: -1.0}
@@ -20,12 +20,8 @@ def collate(samples: Sequence[Sample], length: int, weighting: Weighting = Weigh
     stop = 0
     for i, sample in enumerate(samples):
         rows = slice(stop, stop := stop + len(sample.ids))
-        input_ids[rows], number[rows], supervised[rows], visual[rows] = (
-            sample.ids,
-            i,
-            sample.supervised,
-            sample.visual,
-        )
+        input_ids[rows], number[rows] = sample.ids, i
+        supervised[rows], visual[rows] = sample.supervised, sample.visual
 
     pictures = [picture for sample in samples for picture in sample.pictures]
     if pictures and pictures[0].ndim == 4:  # a modular design's tokens take their places as text does
@@ -34,7 +30,7 @@ def collate(samples: Sequence[Sample], length: int, weighting: Weighting = Weigh
         grids = np.array([picture.shape[:2] for picture in pictures], np.int64).reshape(-1, 2) // TOKEN_SIDE
         pixels = torch.empty(int(visual.sum()), TOKEN_SIDE, TOKEN_SIDE, 3, dtype=torch.uint8)
         for picture, blocks in zip(pictures, pixels.split(grids.prod(1).tolist()) if pictures else (), strict=True):
-            write_blocks(picture, blocks)
+            _write_blocks(picture, blocks)
         places = positions(number, visual, grids)
 
     targets = np.flatnonzero(supervised)
@@ -49,3 +45,10 @@ def collate(samples: Sequence[Sample], length: int, weighting: Weighting = Weigh
         "weights": (np.bincount(target_samples)[target_samples] ** EXPONENT[weighting]).astype(np.float32),
     }
     return Batch(pixels=pixels, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+def _write_blocks(picture: Tensor, out: Tensor) -> None:
+    """Copy [height, width, 3] into `out` [tokens, 32, 32, 3], in row-major order."""
+    rows, columns = picture.shape[0] // TOKEN_SIDE, picture.shape[1] // TOKEN_SIDE
+    blocks = picture.numpy().reshape(rows, TOKEN_SIDE, columns, TOKEN_SIDE * 3).swapaxes(1, 2)
+    out.numpy().reshape(blocks.shape)[:] = blocks

@@ -1,4 +1,4 @@
-"""Image files to upright 8-bit RGB, and pictures to the 32x32 blocks that become tokens."""
+"""Image files to upright 8-bit RGB, at the size that the model takes."""
 
 import io
 import math
@@ -74,25 +74,24 @@ def resize(picture: np.ndarray, height: int, width: int) -> Tensor:
     """
     rows, columns = picture.shape[:2]
     # Each pass rounds, so their order shows. Pillow 13 takes the vertical one first when it removes far more.
-    sizes = [(height, columns) if rows - height > max(0, 2 * (columns - width)) else (rows, width), (height, width)]
+    is_vertical_first = rows - height > max(0, 2 * (columns - width))
     flips = tuple(axis for axis in (0, 1) if picture.strides[axis] < 0)
-    axes = (1, 0) if abs(picture.strides[0]) < abs(picture.strides[1]) else (0, 1)
-    stored = np.ascontiguousarray(np.flip(picture, flips).transpose(*axes, 2))
-    planes = torch.from_numpy(stored)[None].permute(0, 3, 1, 2)
-    if sizes[0][axes[0]] == stored.shape[0]:
-        del sizes[0]  # one call takes the two passes in this order
-    for size in ((each[axes[0]], each[axes[1]]) for each in sizes):
+    stored = np.flip(picture, flips)
+    if abs(picture.strides[0]) < abs(picture.strides[1]):
+        resized = _bicubic(stored.swapaxes(0, 1), width, height, not is_vertical_first).swapaxes(0, 1)
+    else:
+        resized = _bicubic(stored, height, width, is_vertical_first)
+    return torch.from_numpy(np.ascontiguousarray(np.flip(resized, flips)).view(np.uint8))
+
+
+def _bicubic(picture: np.ndarray, height: int, width: int, is_vertical_first: bool) -> np.ndarray:
+    """[height, width, 1] whole pixels, which NumPy moves faster than their three bytes."""
+    planes = torch.from_numpy(np.ascontiguousarray(picture))[None].permute(0, 3, 1, 2)
+    sizes = [(height, picture.shape[1])] if is_vertical_first else []  # one call takes the horizontal pass first
+    for size in (*sizes, (height, width)):
         if planes.shape[2:] != size:
             planes = F.interpolate(planes, size, mode="bicubic", antialias=True)
-    whole_pixels = np.ascontiguousarray(planes[0].permute(1, 2, 0).numpy()).view("V3")  # they move faster than bytes
-    return torch.from_numpy(np.ascontiguousarray(np.flip(whole_pixels.transpose(*axes, 2), flips)).view(np.uint8))
-
-
-def write_blocks(picture: Tensor, out: Tensor) -> None:
-    """Copy [height, width, 3] into `out` [tokens, 32, 32, 3], in row-major order."""
-    rows, columns = picture.shape[0] // TOKEN_SIDE, picture.shape[1] // TOKEN_SIDE
-    blocks = picture.numpy().reshape(rows, TOKEN_SIDE, columns, TOKEN_SIDE * 3).swapaxes(1, 2)
-    out.numpy().reshape(blocks.shape)[:] = blocks
+    return np.ascontiguousarray(planes[0].permute(1, 2, 0).numpy()).view("V3")
 
 
 @contextmanager

@@ -5,7 +5,9 @@ above the truth for each video, so a pack never overflows.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from neo_train.batch import attended_pairs
@@ -93,28 +95,25 @@ def lay_out(
         media_tokens = sum(_tokens(shape, p, text) for shape, p in zip(outline.shapes, placements, strict=True))
         return Layout(placements, outline.text_tokens + outline.copies * media_tokens, copies=outline.copies)
 
+    def with_picture_tokens(most: int) -> Layout:
+        return attempt(most * TOKEN_SIDE**2, limits.max_frames)
+
     if limits.max_frames == 0 and any(shape.kind != Kind.image for shape in outline.shapes):
         raise BadSample("it has a video, and data.max_frames is 0")
     natural = attempt(limits.max_pixels, limits.max_frames)
     if natural.tokens <= context:
         return [natural]
     if outline.is_document:
-        return _split(outline, attempt(max(1, context - IMG_TAGS - 1) * TOKEN_SIDE**2, 1), context)
+        return _split(outline, with_picture_tokens(max(1, context - IMG_TAGS - 1)), context)
 
-    smallest = attempt(0, limits.max_frames)
-    by_size = smallest.tokens <= context
-    best = smallest if by_size else attempt(0, 1)
-    if best.tokens > context:
-        raise BadSample(f"it needs {best.tokens} tokens with its pictures at their smallest; the context is {context}")
-    low, high = (0, limits.max_pixels // TOKEN_SIDE**2) if by_size else (1, limits.max_frames)
-    while low < high:
-        middle = (low + high + 1) // 2
-        layout = attempt(middle * TOKEN_SIDE**2, limits.max_frames) if by_size else attempt(0, middle)
-        if layout.tokens <= context:
-            low, best = middle, layout
-        else:
-            high = middle - 1
-    return [best._replace(shrunk=True)]
+    if attempt(0, limits.max_frames).tokens <= context:
+        choices, choose = range(limits.max_pixels // TOKEN_SIDE**2 + 1), with_picture_tokens
+    else:
+        choices, choose = range(1, max(1, limits.max_frames) + 1), partial(attempt, 0)
+    if not (fitting := bisect_right(choices, context, key=lambda choice: choose(choice).tokens)):
+        least = attempt(0, 1).tokens
+        raise BadSample(f"it needs {least} tokens with its pictures at their smallest; the context is {context}")
+    return [choose(choices[fitting - 1])._replace(shrunk=True)]
 
 
 def place_frame(height: int, width: int, limits: MediaLimits, views: Views | None) -> Placement:

@@ -24,11 +24,10 @@ class PatchEmbedder(nn.Module):
         self.patch_embedding = nn.Conv2d(3, arch.patch_channels, kernel_size=16, stride=16)
         self.dense_embedding = nn.Conv2d(arch.patch_channels, arch.hidden_size, kernel_size=2, stride=2)
         self.theta = arch.rope_theta_vision
-        self.recompute = False
 
-    def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    def forward(self, pixels: Tensor, rows: Tensor, columns: Tensor, recompute: bool = False) -> Tensor:
         """uint8 [V, 32, 32, 3], and each block's [V] row and column in its picture -> [V, E]."""
-        if self.recompute and torch.is_grad_enabled():
+        if recompute and torch.is_grad_enabled():
             return checkpoint(self._embed, pixels, rows, columns, use_reentrant=False, preserve_rng_state=False)
         return self._embed(pixels, rows, columns)
 
@@ -64,8 +63,8 @@ class NativeVision(nn.Module):
 
     def embed(self, text: Tensor, batch: Batch) -> Tensor:
         rows, columns = (place.index_select(0, batch.visual_rows) for place in batch.thw[1:])
-        self.embeddings.recompute = self.recompute
-        return text.index_copy(0, batch.visual_rows, self.embeddings(batch.pixels, rows, columns))
+        visual = self.embeddings(batch.pixels, rows, columns, recompute=self.recompute)
+        return text.index_copy(0, batch.visual_rows, visual)
 
     def sight(self, batch: Batch) -> None:
         """Pictures enter only as tokens."""

@@ -204,3 +204,11 @@ def test_slurm_does_not_requeue_what_keeps_failing_or_was_cancelled(tmp_path, sl
     slurm.wait_for((tmp_path / "running").exists)
     slurm("scancel", job)
     assert slurm.outcome(job) == ("CANCELLED", 0)
+
+
+def test_slurm_finishes_a_users_own_stage_that_sets_no_name(tmp_path, mixed_shards, slurm):
+    (tmp_path / "stage").mkdir()
+    (tmp_path / "stage" / "mine.yaml").write_text("# @package _global_\ndefaults:\n  - sft\n")
+    shared = [word for word in settings(tmp_path, mixed_shards) if not word.startswith(("stage=", "run.dir="))]
+    job = slurm.submit(tmp_path / "run", *shared, "--config-dir", tmp_path, STAGES="mine")
+    assert slurm.outcome(job) == ("COMPLETED", 0) and metrics(tmp_path / "run", "step", "mine") == [1, 2, 3, 4]
