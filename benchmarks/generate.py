@@ -106,6 +106,8 @@ def answering(is_ours: bool) -> dict[str, float]:
     answer(prompts[:2], 2)
     one = [min(seconds(partial(answer, prompts[:1], count)) for _ in range(2)) for count in (1, 129)]
     batches = {f"batch_of_{count}_new_tokens": seconds(partial(answer, prompts, count)) for count in (2, 64)}
+    on_two = [chat.prompt(replace(q, images=questions[n // 6].images).record()) for n, q in enumerate(questions)]
+    batches["six_questions_an_image"] = seconds(partial(answer, on_two, 2))  # as in each of POPE's settings
     return {**batches, "decoding_one_prompt": one[1] - one[0]}
 
 

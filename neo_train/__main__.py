@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 
-from neo_train import cli
+import neo_train.cli
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
                 sys.stderr.flush()
             os._exit(code)
 
-    code = cli.main()
+    code = neo_train.cli.main()
     sys.exit(code)
 
 

@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, OverrideParseException
@@ -19,6 +18,7 @@ from neo_train.config import DEFAULT_PROMPT, TOKEN_SIDE, Config, Design, Source,
 from neo_train.errors import UserError
 from neo_train.files import shipped
 from neo_train.recipes import recipe_prompt
+from neo_train.user_configs import LAST, UserConfig, user_configs
 
 MAX_CONTEXT = 2**20
 NAME = re.compile(r"\w[\w.+-]*")
@@ -28,6 +28,12 @@ TEXT_SETTINGS = {
     "init_from", "run.dir", "model.backbone", "model.pre_buffer_from", "vision.encoder",
     "data.shards", "data.validation", "data.root", "data.prompt",
 }  # fmt: skip
+
+HINTS = {  # by a part of OmegaConf's message
+    "Interpolation key": r"To keep ${...} as text, write \${...}.",
+    "is not a ListConfig": "Write a list in brackets, as in [a].",
+    "is not a subclass of": "It takes settings, as in {name: value}.",
+}
 
 APPLIES_TO = {
     "model.pre_buffer_layers model.pre_buffer_from model.spatial_qk model.causal_images": {Design.native},
@@ -64,18 +70,23 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("at least one part", bool, "stage.trains"),
 ]
 
+_registered: list[str] = []  # the groups of a user's that Hydra's one store holds
+
 
 def load_config(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
-    folders = [shipped("data_recipes"), *([_users_folder(config_dir)] if config_dir else [])]
-    search_path = ",".join(_quoted(f"file://{folder}") for folder in folders)
-    ConfigStore.instance().store("schema", Config)
+    _register(own := list(user_configs(config_dir)) if config_dir else [])
+    words = [f"hydra.searchpath=[{_quoted('file://' + str(shipped('data_recipes')))}]", *map(_protected, overrides)]
+    stage = dict(word.partition("=")[::2] for word in overrides).get("stage", "").removesuffix(".yaml")
+    words += [f"+{LAST}={stage}" for config in own if config[:2] == (LAST, stage)]
     try:
         with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
-            composed = compose("train", [f"hydra.searchpath=[{search_path}]", *map(_protected, overrides)])
+            composed = compose("train", words)
         # Merging onto the schema again catches `+optim.lrr=1`, which Hydra lets through.
-        config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed, resolve=True)))
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed)))
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise UserError(_explain(error)) from None
+    except RecursionError:
+        raise UserError(f"A file in {config_dir} lists itself in its defaults.") from None
     assert isinstance(config, Config)
     _check(config)
     return config
@@ -113,13 +124,14 @@ def length_of(config: Config) -> Train:
     return replace(train, samples=config.stage.samples) if is_weighted and not (train.steps or train.samples) else train
 
 
-def _users_folder(folder: Path) -> Path:
-    if not folder.is_dir():
-        raise UserError(f"--config-dir {folder} is not a folder.")
-    for path in folder.glob("*/*.yaml"):
-        if any((shipped(ours) / path.relative_to(folder)).exists() for ours in ("conf", "data_recipes")):
-            raise UserError(f"{path} has the name of a built-in config, which would hide it. Rename it.")
-    return folder.absolute()
+def _register(configs: list[UserConfig]) -> None:
+    store = ConfigStore.instance()
+    for group in _registered:  # from an earlier call
+        store.repo.pop(group, None)
+    _registered[:] = [config.group for config in configs]
+    store.store("schema", Config)
+    for config in configs:
+        store.store(config.name, config.node, config.group, config.package)
 
 
 def _quoted(text: str) -> str:
@@ -146,10 +158,16 @@ def _explain(error: BaseException) -> str:
         name = name if str(name).endswith(unknown[1]) else unknown[1]
         close = difflib.get_close_matches(str(name), flat_settings(Config()), n=1)
         return f"There is no setting {name}." + (f" Did you mean {close[0]}?" if close else "")
+    if wrong := re.search(r"while composing config:\s*(.*)\s*full_key: (\S*)", text):
+        return f"{wrong[2] or text.partition(':')[0]}: {_with_hint(wrong[1])}"
     if name:
-        return f"{name}: {str(causes[-1]).splitlines()[0]}"
+        return f"{name}: {_with_hint(str(causes[-1]).splitlines()[0])}"
     summary = " ".join(str(error).partition("Config search path")[0].partition("See https")[0].split())
     return f"{error.override}: {summary}" if isinstance(error, OverrideParseException) else summary
+
+
+def _with_hint(problem: str) -> str:
+    return " ".join([problem.rstrip(".") + ".", *(hint for sign, hint in HINTS.items() if sign in problem)])
 
 
 def _check(config: Config) -> None:
@@ -174,6 +192,8 @@ def _check(config: Config) -> None:
         )
     if any(context % ranks for context in contexts):
         raise UserError(f"engine.sequence_parallel={ranks} must divide each pack length in {contexts}.")
+    if config.stage.name == config.stage.after:
+        raise UserError(f"stage.name and stage.after are both {config.stage.name}, but no stage can start from itself.")
     if config.init_from and config.model.pre_buffer_from:
         raise UserError("init_from already gives the whole model, so model.pre_buffer_from would be ignored.")
     if config.lora.alpha and not config.lora.rank:

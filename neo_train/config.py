@@ -9,6 +9,12 @@ TOKEN_SIDE = 32  # one visual token covers this many pixels each way
 MAX_ANSWER_TOKENS = 64  # in an evaluation
 DEFAULT_PROMPT = "Describe the image."
 
+# The fields of a row of data, which a recipe may map.
+MEDIA_FIELDS = ("image", "images", "video", "videos")
+DIALOGUE_FIELDS = ("conversations", "messages", "conversation")
+TEXT_FIELDS = (*DIALOGUE_FIELDS, "texts", "caption", "text", "completion")  # a row is read by one of these
+OTHER_FIELDS = ("id", "system", "objects", "prompt", "question", "chosen", "rejected", "rejected_response")
+
 
 class Part(StrEnum):
     patch_embed = auto()

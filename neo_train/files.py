@@ -53,6 +53,12 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
 
 
+def check_downloaded(path: Path) -> None:
+    """A clone made without Git LFS holds a short note in place of each large file."""
+    if path.stat().st_size < 200 and path.read_bytes().startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is only a Git LFS pointer. Fetch its contents with: git lfs pull")
+
+
 def append_lines(path: Path, rows: Iterable[Any]) -> None:
     """JSON Lines. They start on a new line, in case a kill left the last one unfinished."""
     path.parent.mkdir(parents=True, exist_ok=True)

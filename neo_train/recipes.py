@@ -3,11 +3,13 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from neo_train.config import MEDIA_FIELDS, OTHER_FIELDS, TEXT_FIELDS
 from neo_train.errors import UserError
 from neo_train.files import shipped
 
@@ -31,12 +33,29 @@ def load_recipe(name: str) -> Recipe:
     if not path.is_file():
         known = ", ".join(sorted(path.stem for path in _shipped_recipe("any").parent.glob("*.yaml")))
         raise UserError(f"There is no recipe {name}. Give a YAML file, or one of: {known}.")
+    settings = read_yaml(path)
+    if isinstance(settings.get("files"), str):
+        settings["files"] = [settings["files"]]
     try:
-        recipe = OmegaConf.to_object(OmegaConf.merge(Recipe, OmegaConf.load(path)))
-    except (OmegaConfBaseException, yaml.YAMLError, ValueError, TypeError) as error:
+        recipe = OmegaConf.to_object(OmegaConf.merge(Recipe, settings))
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
         raise UserError(f"{path}: {' '.join(str(error).split())}") from None
     assert isinstance(recipe, Recipe)
+    ours = (*MEDIA_FIELDS, *TEXT_FIELDS, *OTHER_FIELDS)
+    if unknown := [name for name in recipe.fields if name not in ours]:
+        raise UserError(f"{path}: `fields` maps our names to the source's. {unknown[0]} is none of: {', '.join(ours)}.")
     return recipe
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    """A file of settings. Its ${references} are left for later."""
+    try:
+        settings = OmegaConf.to_container(OmegaConf.load(path))
+    except (OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold lines of NAME: VALUE, not a list.")
+    return settings
 
 
 def recipe_prompt(name: str, shards: str) -> str | None:

@@ -6,6 +6,7 @@ import yaml
 
 from neo_train.compose import flat_settings, load_config, sources_of
 from neo_train.config import Config, Part
+from neo_train.errors import UserError
 from neo_train.files import shipped
 from neo_train.recipes import load_recipe
 from tests.helpers import ROOT, fail, succeed
@@ -109,6 +110,54 @@ def test_a_users_own_stage_builds_on_ours(tmp_path):
     )
     mine.rename(mine.with_name("sft.yaml"))
     assert "Rename it" in fail("train", "stage=sft", "--config-dir", tmp_path)
+
+
+def own_config(folder, files, *overrides):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return config_of("stage=mine", *overrides, config_dir=folder)
+
+
+@pytest.mark.parametrize("top", ["", "\ufeff# @package _global_\r\n", "# Mine\n# @package _global_\n", "---\n"])
+@pytest.mark.parametrize("suffix", ["yaml", "yml"])
+def test_a_stage_reads_the_same_however_it_was_typed(tmp_path, top, suffix):
+    text = top + "defaults: [sft]\nlora:\nengine.zero_stage: 2\ndata:\n  prompt: Write \\${x}\n"
+    expected = config_of("stage=sft", "stage.name=mine", "engine.zero_stage=2")
+    expected.data.prompt = "Write ${x}"
+    assert own_config(tmp_path, {f"stage/mine.{suffix}": text}) == expected
+
+
+def test_the_command_line_outranks_a_users_stage_and_that_outranks_the_model(tmp_path):
+    files = {
+        "stage/base.yaml": "defaults: [sft, {override /model: neo_9b}]\nengine: {zero_stage: 3}\noptim: {lr: 1}",
+        "stage/mine.yaml": "defaults: [base]\nmodel: {backbone: my/own}\nvision: {design: gated}\noptim: {lr: 2}",
+        "model/small.yaml": "patch_channels: 8",
+    }
+    config = own_config(tmp_path, files)
+    assert (config.model.backbone, config.model.default_pre_buffer_layers) == ("my/own", 6)
+    assert (config.engine.zero_stage, config.optim.lr, config.vision.design) == (3, 2, "gated")
+    config = own_config(tmp_path, files, "optim.lr=3", "model=small")
+    assert (config.optim.lr, config.model.patch_channels) == (3, 8)
+    assert "Could not find" in fail("train", "stage=mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("defaults: [mine]", "lists itself"),
+        ("defaults: [sft]\nstage: {name: sft, after: sft}", "from itself"),
+        ("data: {shards: a, mixture: [{name: b}]}", "would be ignored"),
+        ("train: {context: 8192}", "train.context: .* in brackets"),
+        ("lora: 16", "stage/mine.* takes settings"),
+        ("data:\n  prompt: ${x}", r"data.prompt: .* write \\\$"),
+        ("train:\n\tsteps: 1", r"mine.yaml.* line 2"),
+        ("optimm: {lr: 1}\ntrain: {steps: 1}", "no setting optimm"),
+    ],
+)
+def test_a_wrong_stage_file_is_explained(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        own_config(tmp_path, {"stage/mine.yaml": text})
 
 
 def test_the_settings_page_lists_every_setting():

@@ -4,13 +4,16 @@ import json
 import random
 from contextlib import suppress
 
+import pyarrow.parquet
 import pytest
+import yaml
 
 from neo_train.compose import load_config
 from neo_train.data.readers import Reader
 from neo_train.errors import UserError
 from neo_train.evaluation.answers import Choice, Exact, Region, YesNo
 from neo_train.evaluation.tasks import read_tasks
+from neo_train.recipes import load_recipe
 from tests.helpers import image_bytes, write_lines, write_tar
 
 TURNS = [{"from": "human", "value": "<image>\nQ <ref-object>"}, {"from": "gpt", "value": "A <bbox>"}]
@@ -92,10 +95,13 @@ def test_rows_with_odd_values(tmp_path, number):
         read_both_ways(write_lines(tmp_path / "rows.jsonl", [mutated(mutated(ROWS[number], rng), rng)]))
 
 
-@pytest.mark.parametrize("suffix", [".json", ".csv", ".tsv", ".tar"])
+@pytest.mark.parametrize("suffix", [".json", ".csv", ".tsv", ".tar", ".parquet"])
 def test_damaged_files(tmp_path, suffix):
     (tmp_path / "a.png").write_bytes(image_bytes())
+    columns = {"image": ["a.png"], "messages": pyarrow.array([json.dumps(TYPED)], pyarrow.json_())}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "p", compression="none")
     content = {
+        ".parquet": (tmp_path / "p").read_bytes(),
         ".json": json.dumps(ROWS).encode(),
         ".csv": b'image,caption\na.png,"A ""cat"", small"\n',
         ".tsv": b"index\timage\tquestion\tA\tB\tanswer\n1\ta.png\tQ\tx\ty\tA\n1000001\t1\tQ\ty\tx\tB\n",
@@ -115,6 +121,20 @@ def test_overrides():
         )
         with suppress(UserError):
             load_config(["run.dir=x", damaged(word, rng).decode(errors="surrogateescape")])
+
+
+def test_stage_and_recipe_files_with_odd_values(tmp_path):
+    rng, path = random.Random(0), tmp_path / "stage" / "mine.yaml"
+    path.parent.mkdir()
+    stage = {"defaults": ["sft", {"override /model": "tiny"}], "stage": {"after": None}, "optim.lr": 1}
+    stage["data"] = {"mixture": [{"name": "a", "weight": 1}]}
+    for _ in range(60):
+        path.write_text(yaml.safe_dump(mutated(stage, rng)))
+        with suppress(UserError):
+            load_config(["run.dir=x", "stage=mine"], tmp_path)
+        path.write_text(yaml.safe_dump(mutated({"files": ["*"], "fields": {"image": "a"}, "prompt": "P"}, rng)))
+        with suppress(UserError):
+            load_recipe(str(path))
 
 
 def test_replies():

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from neo_train.data.record import DIALOGUE_FIELDS
+from neo_train.config import DIALOGUE_FIELDS
 from neo_train.errors import BadSample
 
 
@@ -18,23 +18,21 @@ def split_pair(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | No
         row = row | text
     if "chosen" not in row:
         rejected = row.get("rejected_response")
-        return row, None if rejected is None else _messages(rejected, "assistant")[-1]
+        return row, None if rejected is None else as_messages(rejected, "assistant")[-1]
 
-    *context, chosen = _messages(row["chosen"], "assistant")
-    *other_context, rejected = _messages(row.get("rejected"), "assistant")
+    *context, chosen = as_messages(row["chosen"], "assistant")
+    *other_context, rejected = as_messages(row.get("rejected"), "assistant")
     if context != other_context:
         raise BadSample("its chosen and rejected conversations differ before their last answer")
     names = (*DIALOGUE_FIELDS, "prompt", "question")
-    context = context or _messages(next((row[name] for name in names if row.get(name)), None), "user")
-    return {name: value for name, value in row.items() if name not in names} | {
-        "messages": [*context, chosen]
-    }, rejected
+    context = context or as_messages(next((row[name] for name in names if row.get(name)), None), "user")
+    others = {name: value for name, value in row.items() if name not in names}
+    return others | {"messages": [*context, chosen]}, rejected
 
 
-def _messages(value: Any, role: str) -> list[Any]:
-    if isinstance(value, str) and re.match(
-        r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:', value
-    ):  # as tables hold them
+def as_messages(value: Any, role: str) -> list[Any]:
+    """From a text, a message or a list of them. Tables hold the last two as JSON."""
+    if isinstance(value, str) and re.match(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:', value):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
     if value is None or value == []:

@@ -78,7 +78,7 @@ def run_prepare(
     )
     inputs = list(dict.fromkeys(url for pattern in patterns for url in find_inputs(pattern, leave_out=out)))
     if media_root is None and recipe.media_root is not None:
-        media_root = (Path(source) if is_download else Path(inputs[0]).parent) / recipe.media_root
+        media_root = (Path(source) if is_download else Path(inputs[0]).parent) / Path(recipe.media_root).expanduser()
     if media_root and not media_root.is_dir():
         raise UserError(f"The media root {media_root} is not a folder.")
     tokenizer = Tokenizer.named(tokenizer_name) if tokenizer_name else None

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neo_train.data import storage, tables, video
+from neo_train.data.columns import MEDIA_SUFFIXES, renamed
 from neo_train.data.local import local_media
 from neo_train.data.record import Record
-from neo_train.data.rows import MEDIA_SUFFIXES, load_json, parse_row, renamed
+from neo_train.data.rows import load_json, parse_row
 from neo_train.data.shards import local_copy, open_shard, records_of
 from neo_train.data.tables import Row
 from neo_train.errors import BadSample, UserError
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-# Ours, and those of img2dataset and Hugging Face.
-NOTES = re.compile(r".*\.(idx|tok)|rejected(-by-index)?\.jsonl|(.*_stats|sizes|_info|dataset_infos?)\.json")
+SPLIT = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(dev)|(test))(?![a-z])")
+# Ours, and those of Spark, img2dataset and Hugging Face.
+NOTES = re.compile(r".*\.(idx|tok)|_SUCCESS|rejected(-by-index)?\.jsonl|(.*_stats|sizes|_info|dataset_infos?)\.json")
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 2**26  # of rows that hold their media
 
@@ -128,13 +130,13 @@ def _walk(folder: Path, leave_out: Path | None = None) -> Iterator[tuple[Path, l
             folders.clear()
             continue
         seen.add(Path(parent).resolve())
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "_temporary")))
         yield Path(parent), sorted(name for name in names if not name.startswith("."))
 
 
 def _in_folder(folder: Path, leave_out: Path | None) -> list[str]:
     """A folder holds one kind of data. The notes that tools leave beside it are passed over."""
-    tars, table_files, texts, captioned = [], [], [], []
+    tars, table_files, texts, captioned, pictures = [], [], [], [], []
     for parent, names in _walk(folder, leave_out):
         if lost := {name[:-4] for name in names if name.endswith(".tar.idx")} - set(names):
             raise UserError(
@@ -145,6 +147,7 @@ def _in_folder(folder: Path, leave_out: Path | None) -> list[str]:
         names = [name for name in names if not is_tar(name) and not NOTES.fullmatch(name)]
         captions = {name[:-4] for name in names if name.lower().endswith(".txt")}
         media = [Path(name) for name in names if Path(name).suffix.lower() in MEDIA_SUFFIXES]
+        pictures += [str(parent / path) for path in media[:1]]
         captioned += [str(parent / path) for path in media if captions & {path.stem, path.name}][:1]
         described = {path.stem for path in media if path.stem in captions} | shard_stems
         table_files += [
@@ -159,7 +162,23 @@ def _in_folder(folder: Path, leave_out: Path | None) -> list[str]:
             f"{folder} holds different kinds of data, such as {kinds[0]} and {kinds[1]}. "
             f"Name the files to read, for example '{folder}/**/*{Path(kinds[0]).suffix}'."
         )
+    if texts and pictures and not kinds:
+        raise UserError(
+            f"{texts[0]} may be a caption, but no picture beside it has its name. Put each caption beside its "
+            f"picture, such as {pictures[0]}, or give '{folder}/**/*.txt' to train on the texts alone."
+        )
+    _check_one_split(folder, tars or table_files or [str(Path(url).parent) for url in captioned])
     return [str(folder)] if captioned else tars or table_files or texts
+
+
+def _check_one_split(folder: Path, urls: list[str]) -> None:
+    """Training on the test split would go unnoticed, and make every later score wrong."""
+    matches = ((url, SPLIT.search(url.removeprefix(str(folder)).lower())) for url in urls)
+    if len(examples := list({match.lastindex: url for url, match in matches if match}.values())) > 1:
+        raise UserError(
+            f"{folder} holds several splits, such as {examples[0]} and {examples[1]}. "
+            "Give the folder or pattern of the files that you mean."
+        )
 
 
 def _captioned_files(folder: Path) -> Iterator[Row]:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from neo_train.errors import BadSample
 
-DIALOGUE_FIELDS = ("conversations", "messages", "conversation")  # of a row
 MAX_RECORD_BYTES = 2**31
 MAX_TEXT_CHARACTERS = 4_000_000
 MAX_PIXELS = 250_000_000

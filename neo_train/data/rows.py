@@ -6,20 +6,19 @@ parts and answers are taken as they stand.
 
 import base64
 import json
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from itertools import zip_longest
 from pathlib import PurePath
 from typing import Any
 
+from neo_train.config import DIALOGUE_FIELDS, MEDIA_FIELDS
+from neo_train.data.columns import has_text, is_null, is_picture, looks_like_media, plain_name, with_our_names
 from neo_train.data.grounding import with_boxes
-from neo_train.data.images import SUFFIXES as IMAGE_SUFFIXES
-from neo_train.data.pairs import split_pair
+from neo_train.data.pairs import as_messages, split_pair
 from neo_train.data.record import (
-    DIALOGUE_FIELDS,
     MAX_RECORD_BYTES,
     MAX_TEXT_CHARACTERS,
     File,
@@ -29,13 +28,11 @@ from neo_train.data.record import (
     Role,
     Turn,
 )
-from neo_train.data.video import SUFFIXES as VIDEO_SUFFIXES
 from neo_train.errors import BadSample
 
 VERSION = 1
 Fetch = Callable[[str], File | list[File]]  # a medium by name; a folder of frames gives a list
 
-MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 ROLES = {
     **{role.value: role for role in Role},
     **dict.fromkeys(("human", "prompter", "question"), Role.user),
@@ -52,9 +49,8 @@ def parse_row(row: Any, fetch: Fetch, default_id: str, attached: Sequence[Media]
     """`attached` are media that came with the row, as in a tar. They count if the row names none itself."""
     if not isinstance(row, dict):
         raise BadSample(f"a row must be an object, not {type(row).__name__}")
-    row = {str(name).strip().lower(): value for name, value in row.items() if not is_null(value)}
-    if not row.keys() & {"image", "images", "video", "videos"} and _looks_like_media("", row.get("file_name")):
-        row["image" if _is_picture(row["file_name"]) else "video"] = row["file_name"]  # Hugging Face's metadata.jsonl
+    has_media_field = any(plain_name(name) in MEDIA_FIELDS for name in row)
+    row = with_our_names(row)
     if isinstance(row.get("neo_train"), int) and row["neo_train"] > VERSION:
         raise BadSample(f"its format, version {row['neo_train']}, needs a newer neo_train")
     row, rejected = split_pair(row)
@@ -65,12 +61,14 @@ def parse_row(row: Any, fetch: Fetch, default_id: str, attached: Sequence[Media]
     record = Record(str(row.get("id", default_id)), tuple(turns))
     if rejected is not None:
         record = _paired(record, _turn(_object(rejected), fetch))
-    for branch in record.branches:
-        _check(branch)
-    if not record.media and (unread := [name for name, value in row.items() if _looks_like_media(name, value)]):
+    if not record.media and (unread := [name for name, value in row.items() if looks_like_media(name, value)]):
         raise BadSample(
             f"its field {unread[0]} looks like a picture; rename it to image or video, or map it in a recipe"
         )
+    if has_media_field and not record.media and not has_text(row):
+        raise BadSample("its caption has no image or video")
+    for branch in record.branches:
+        _check(branch)
     objects = load_json(row["objects"]) if str(row.get("objects"))[:2] == '{"' else row.get("objects")
     return record if "neo_train" in row else with_boxes(record, objects if isinstance(objects, dict) else {})
 
@@ -100,17 +98,6 @@ def to_row(record: Record) -> tuple[dict[str, Any], dict[str, File]]:
     return {"neo_train": VERSION, "id": record.id, "messages": messages, **rejected}, files
 
 
-def renamed(row: dict[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
-    """`fields` gives the source's name for each of ours."""
-    mapped = {ours: row[theirs] for ours, theirs in fields.items() if theirs in row}
-    return {name: value for name, value in row.items() if name not in fields.values()} | mapped
-
-
-def has_text(row: dict[str, Any]) -> bool:
-    """Whether a row holds a conversation or document, as opposed to notes on a caption."""
-    return any(row.get(name) for name in (*DIALOGUE_FIELDS, "texts", "chosen"))
-
-
 def _with_media(row: dict[str, Any], fetch: Fetch, attached: Sequence[Media]) -> list[Turn]:
     listed = _listed_media(row, fetch)
     messages = next((row[name] for name in DIALOGUE_FIELDS if row.get(name)), None)
@@ -119,8 +106,12 @@ def _with_media(row: dict[str, Any], fetch: Fetch, attached: Sequence[Media]) ->
         messages = [
             {"role": role, "content": _object(pair).get(role)} for pair in pairs for role in ("user", "assistant")
         ]
+    if messages is None and row.get("prompt") and row.get("completion"):
+        messages = [*as_messages(row["prompt"], "user"), *as_messages(row["completion"], "assistant")]
     if messages is not None:
-        turns = [_turn(_object(message), fetch) for message in _list(messages, "the conversation")]
+        messages = list(map(_object, _list(messages, "the conversation")))
+        _check_order(messages)
+        turns = [_turn(message, fetch) for message in messages]
         if row.get("system") and turns and turns[0][0] != Role.system:
             turns.insert(0, (Role.system, [_text(row["system"])], True))
         # A list of media may repeat those that typed parts name.
@@ -130,10 +121,21 @@ def _with_media(row: dict[str, Any], fetch: Fetch, attached: Sequence[Media]) ->
         )
     text = row.get("caption", row.get("text"))
     if text is None:
-        raise BadSample(f"it has no conversations, messages, texts, caption or text, only: {', '.join(row) or 'nulls'}")
+        raise BadSample(
+            f"it has no conversations, messages, completion, caption or text, only: {', '.join(row) or 'nulls'}; "
+            "a recipe can map other names"
+        )
     if not (listed or attached or "caption" in row):
         return [Turn(Role.document, (_text(text),))]
     return [Turn(Role.user, tuple(listed or attached)), Turn(Role.caption, (_text(text).strip(),))]
+
+
+def _check_order(messages: list[dict[str, Any]]) -> None:
+    """TRL's parts may number their images, and yet its trainer takes the images in their listed order."""
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    numbers = [part.get("index") for part in parts if isinstance(part, dict) and part.get("type") == "image"]
+    if any(isinstance(index, int) and index != place for place, index in enumerate(numbers)):
+        raise BadSample("the indexes of its images do not count up from 0; list the images in the order of their use")
 
 
 def _paired(record: Record, rejected: _Turn) -> Record:
@@ -170,32 +172,19 @@ def _interleaved(row: dict[str, Any], fetch: Fetch) -> Turn:
 def _listed_media(row: dict[str, Any], fetch: Fetch) -> list[Media]:
     if row.get("image") and row.get("images") and row["images"] not in (row["image"], [row["image"]]):
         raise BadSample("it has both image and images, and they differ")
-    images, videos = row.get("images") or row.get("image"), row.get("videos") or row.get("video")
+    images, videos = (
+        load_json(cell) if isinstance(cell, str) and cell.startswith('["') else cell
+        for cell in (row.get("images") or row.get("image"), row.get("videos") or row.get("video"))
+    )
     # `video: [a, b]` lists frames when its entries are pictures, and otherwise whole videos.
-    if isinstance(videos, list) and videos and all(_is_picture(entry) for entry in videos):
+    if isinstance(videos, list) and videos and all(is_picture(entry) for entry in videos):
         videos = [videos]
     return [
         _medium(kind, entry, fetch)
         for kind, entries in ((Kind.image, images), (Kind.video, videos))
         for entry in (entries if isinstance(entries, list) else [entries])
-        if entry
+        if entry and not is_null(entry)
     ]
-
-
-def _looks_like_media(field: str, value: Any) -> bool:
-    """Ignoring such a field would train on answers about a picture that the model never saw."""
-    value = value[0] if isinstance(value, list) and value else value
-    if isinstance(value, bytes) or (isinstance(value, dict) and value.keys() >= {"bytes", "path"}):
-        return True
-    is_name = isinstance(value, str) and len(value) < 1000 and field not in ("id", "text", "system", "title")
-    return is_name and PurePath(value.partition("?")[0]).suffix.lower() in MEDIA_SUFFIXES - {".ts"}
-
-
-def _is_picture(entry: Any) -> bool:
-    name = entry.get("path") if isinstance(entry, dict) else entry
-    return isinstance(name, str) and (
-        name.startswith("data:image") or PurePath(name).suffix.lower() in IMAGE_SUFFIXES - {".gif"}
-    )
 
 
 def _medium(kind: Kind, entry: Any, fetch: Fetch) -> Media:
@@ -304,10 +293,6 @@ def _check(record: Record) -> None:
         raise BadSample(f"its media take {size:,} bytes; the limit is {MAX_RECORD_BYTES:,}")
 
 
-def is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for null
-
-
 def _text(value: Any) -> str:
     if is_null(value):
         raise BadSample("a text is null")
@@ -320,9 +305,8 @@ def _list(value: Any, what: str) -> list[Any]:
     if isinstance(value, str) and value.lstrip().startswith("["):  # tables hold lists as JSON text
         value = load_json(value)
     if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
-        value = [
-            dict(zip(value, items, strict=True)) for items in zip_longest(*value.values())
-        ]  # as `datasets` may store it
+        # `datasets` may store a list of objects as an object of lists.
+        value = [dict(zip(value, items, strict=True)) for items in zip_longest(*value.values())]
     if not isinstance(value, list):
         raise BadSample(f"{what} must be a list, not {type(value).__name__}")
     return value

@@ -20,11 +20,14 @@ from pathlib import Path, PurePosixPath
 from tempfile import NamedTemporaryFile
 from typing import IO, Any, NamedTuple
 
+from neo_train.config import TEXT_FIELDS
 from neo_train.data import storage, video
+from neo_train.data.columns import MEDIA_SUFFIXES, has_text, renamed
 from neo_train.data.local import natural_order
 from neo_train.data.record import MAX_RECORD_BYTES, File, Kind, Media, Record
-from neo_train.data.rows import MEDIA_SUFFIXES, has_text, load_json, parse_row, renamed, to_row
+from neo_train.data.rows import load_json, parse_row, to_row
 from neo_train.errors import BadSample, UserError
+from neo_train.files import check_downloaded
 
 MAX_MEMBERS = 2_000_000
 TEXT_SUFFIXES = (".json", ".txt")
@@ -41,11 +44,12 @@ class TarSample(NamedTuple):
 @contextmanager
 def open_shard(path: Path, name: str) -> Iterator[list[TarSample]]:
     """The samples of a whole uncompressed tar. Their members can be read while it is open."""
+    check_downloaded(path)
     with path.open("rb") as file:
         try:
-            samples, end = _samples(file)
+            samples, end = _samples(file, name)
         except (tarfile.TarError, EOFError) as error:
-            raise UserError(f"{name} is cut short, or is not an uncompressed tar: {error}.") from None
+            raise UserError(f"{name} is cut short, or is compressed and not named so (.tar.gz): {error}.") from None
         file.seek(end)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # `tarfile` takes a cut for the end
             raise UserError(f"{name} is cut short or damaged at byte {end:,}. Copy or download it again.")
@@ -75,12 +79,12 @@ def local_copy(url: str) -> Iterator[Path]:
 
 
 def records_of(samples: list[TarSample], fields: Mapping[str, str] | None = None) -> Iterator[Record | BadSample]:
-    """A whole shard's records. Among captions, a text with no picture has lost it and is not a document."""
-    has_captions = any("txt" in sample.members and _media_members(sample) for sample in samples)
+    """A whole shard's records. Among pictures, a text with no picture has lost it and is not a document."""
+    has_media = any(map(_media_members, samples))
     for sample in samples:
         try:
-            if has_captions and "txt" in sample.members and not _media_members(sample):
-                raise BadSample("its caption has no image or video")
+            if has_media and "txt" in sample.members and not _media_members(sample):
+                raise BadSample("its caption has no image or video of the same name")
             yield to_record(sample, fields)
         except BadSample as error:
             yield error
@@ -88,7 +92,8 @@ def records_of(samples: list[TarSample], fields: Mapping[str, str] | None = None
 
 def sample_in(content: bytes) -> TarSample:
     """The one sample in a byte range that the index gives."""
-    (sample,), _ = _samples(io.BytesIO(content + bytes(-len(content) % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE)))
+    ending = bytes(-len(content) % tarfile.BLOCKSIZE + tarfile.BLOCKSIZE)
+    (sample,), _ = _samples(io.BytesIO(content + ending), "a sample")
     return sample
 
 
@@ -98,6 +103,8 @@ def to_record(sample: TarSample, fields: Mapping[str, str] | None = None) -> Rec
     if (size := sum(file.size for file in members.values())) > MAX_RECORD_BYTES:
         raise BadSample(f"it takes {size:,} bytes; the limit is {MAX_RECORD_BYTES:,}")
     row = load_json(members["json"].read()) if "json" in members else {}
+    if isinstance(row, list) and row and isinstance(row[0], dict) and has_text(row[0]):
+        raise BadSample("its JSON lists a whole data set; unpack the tar and prepare that file")
     if not isinstance(row, dict):
         row = {"conversations": row}
     row = renamed(row, fields or {})
@@ -105,9 +112,12 @@ def to_record(sample: TarSample, fields: Mapping[str, str] | None = None) -> Rec
 
     if not has_text(row):
         text = row.get("caption", row.get("text"))
-        if "txt" in members and "caption" not in (fields or {}):
-            text = members["txt"].read().decode("utf-8-sig", "surrogateescape")
-        row = {"caption" if media or "caption" in row else "text": text}
+        if "txt" in members and not set(fields or {}) & set(TEXT_FIELDS):
+            text = members["txt"].read().decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+        if text is None:
+            found = [*members, *(f"json's {name}" for name in row)]
+            raise BadSample(f"it has no txt, and no conversation or caption in a json, only: {', '.join(found)}")
+        row = {"caption": text} if media else row | {"caption" if "caption" in row else "text": text}
 
     def fetch(name: str) -> File:
         for within in (name.lower(), name.lower().removeprefix(PurePosixPath(sample.key).name.lower() + ".")):
@@ -140,10 +150,10 @@ def _media_members(sample: TarSample) -> list[str]:
     return sorted((name for name in sample.members if _suffix("." + name) in MEDIA_SUFFIXES), key=natural_order)
 
 
-def _samples(file: IO[bytes]) -> tuple[list[TarSample], int]:
+def _samples(file: IO[bytes], name: str) -> tuple[list[TarSample], int]:
     tar = tarfile.open(fileobj=file, mode="r:")  # noqa: SIM115 (the caller closes the file)
     if len(members := list(islice(tar, MAX_MEMBERS + 1))) > MAX_MEMBERS:
-        raise UserError(f"{file.name} has more than {MAX_MEMBERS:,} members. Unpack it and prepare the folder.")
+        raise UserError(f"{name} has more than {MAX_MEMBERS:,} members. Unpack it and prepare the folder.")
     members = [member for member in members if not member.isdir() and not _is_hidden(member.name)]
     media_stems = {_stem(member.name) for member in members if _suffix(member.name) in MEDIA_SUFFIXES}
     text_stems = {_stem(member.name) for member in members if _suffix(member.name) in TEXT_SUFFIXES}
@@ -168,15 +178,15 @@ def _samples(file: IO[bytes]) -> tuple[list[TarSample], int]:
     for key, group in groups.items():
         files = {member.name[len(key) + 1 :].lower(): as_file(member) for member in group}
         if len(files) < len(group):
-            raise tarfile.TarError(f"the key {key} stands for more than one sample")
+            raise UserError(f"{name} has a member of {key} twice. If it was updated with `tar r`, make it anew.")
         first, last = group[0], group[-1]
         samples.append(TarSample(key, files, first.offset, last.offset_data + last.size - first.offset))
     return samples, tar.offset
 
 
 def _is_hidden(name: str) -> bool:
-    """macOS's `._x.jpg`, and WebDataset's `__metadata__`."""
-    return name.rpartition("/")[2].startswith(".") or bool(re.match(r"__[^/]*__($|/)|__MACOSX/", name))
+    """macOS's `._x.jpg`, WebDataset's `__metadata__`, and the folders that tools leave behind."""
+    return bool(re.search(r"^__[^/]*__($|/)|(^|/)(\.[^/]*$|(__MACOSX|\.git|\.ipynb_checkpoints)/)", name))
 
 
 def _prefixes(name: str) -> Iterator[str]:

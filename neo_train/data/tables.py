@@ -13,14 +13,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
-from neo_train.data.record import DIALOGUE_FIELDS, MAX_RECORD_BYTES
+from neo_train.config import DIALOGUE_FIELDS, TEXT_FIELDS
+from neo_train.data.columns import PICTURE_FIELDS, plain_name
+from neo_train.data.record import MAX_RECORD_BYTES
 from neo_train.errors import BadSample, UserError
+from neo_train.files import check_downloaded
 
 SUFFIXES = {".json", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv"}
 DOCUMENT_CHARACTERS = 2**18  # a text file is cut into documents of about this size, at line ends
 
 COLUMNS = {
-    "image": ("image", "images", "image_path", "filepath", "file_path", "file_name", "filename", "file", "path", "img"),
+    "image": ("image", "images", *PICTURE_FIELDS),
     "video": ("video", "video_path"),
     "caption": ("caption", "text", "title", "description"),
     "conversations": DIALOGUE_FIELDS,
@@ -38,6 +41,7 @@ class Row(NamedTuple):
 def read_table(path: Path, media_root: Path | None, fields: dict[str, str]) -> Iterator[Row]:
     """Media paths start at `media_root`, or at the file's own folder."""
     root, suffix = media_root or path.parent, path.suffix.lower()
+    check_downloaded(path)
     try:
         if suffix == ".parquet":
             values = _parquet(path)
@@ -79,7 +83,8 @@ def _json(path: Path) -> Iterator[tuple[int, Any]]:
                 yield number, value
         except ijson.JSONError as error:
             cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-            raise UserError(f"{path} is not valid JSON after row {number}: {cause.splitlines()[0]}") from None
+            hint = " JSON has no NaN; write null, or save it as JSON Lines." * ("NaN" in cause)
+            raise UserError(f"{path} is not valid JSON after row {number}: {cause.splitlines()[0]}{hint}") from None
 
 
 def annotations_of(url: str) -> list[Path]:
@@ -118,14 +123,9 @@ def _internvl(path: Path, meta: dict[str, dict[str, Any]], media_root: Path | No
 
 
 def _parquet(path: Path) -> Iterator[tuple[int, Any]]:
-    import pyarrow
-    import pyarrow.parquet
+    from neo_train.data.parquet import rows_of
 
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from enumerate((row for batch in file.iter_batches(32) for row in batch.to_pylist()), 1)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} cannot be read as parquet: {error}") from None
+    return enumerate(rows_of(path), 1)
 
 
 def _delimited(path: Path, fields: dict[str, str]) -> Iterator[tuple[int, Any]]:
@@ -152,7 +152,7 @@ def _delimited(path: Path, fields: dict[str, str]) -> Iterator[tuple[int, Any]]:
             rows = reader(csv.QUOTE_NONE)  # many TSV files have no quoting, so their quotes are text
         columns = _columns(path, names, fields)
         for cells in rows:
-            if not any(cell.strip() for cell in cells) or list(map(_plain, cells)) == names:
+            if not any(cell.strip() for cell in cells) or list(map(plain_name, cells)) == names:
                 continue  # an empty row, or the header again where files were joined
             value: Any = {ours: cells[place].strip() if place < len(cells) else "" for ours, place in columns.items()}
             if any(cell.strip() for cell in cells[len(names) :]):
@@ -164,10 +164,10 @@ def _delimited(path: Path, fields: dict[str, str]) -> Iterator[tuple[int, Any]]:
 
 def _header(path: Path, lines: list[str], fields: dict[str, str]) -> tuple[int, str, list[str]]:
     """The header's line number, delimiter and names. A title may stand above it."""
-    text_columns = {*COLUMNS["caption"], *COLUMNS["conversations"], "chosen", *map(_plain, fields.values())}
+    text_columns = {*COLUMNS["caption"], *TEXT_FIELDS, "chosen", *map(plain_name, fields.values())}
     for number, line in enumerate(lines, 1):
         delimiter = max("\t,;|", key=line.count)
-        names = list(map(_plain, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
+        names = list(map(plain_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
         if text_columns.intersection(names):
             return number, delimiter, names
     wanted = next(iter(fields.values()), "caption")
@@ -175,9 +175,9 @@ def _header(path: Path, lines: list[str], fields: dict[str, str]) -> tuple[int, 
 
 
 def _columns(path: Path, names: list[str], fields: dict[str, str]) -> dict[str, int]:
-    """The place of each column, by our name for it or else its own."""
+    """The place of each column, by our name for it, or else its own. A recipe's names are mapped later."""
     columns = {}
-    for ours, aliases in (COLUMNS | {ours: (_plain(theirs),) for ours, theirs in fields.items()}).items():
+    for ours, aliases in (COLUMNS | {ours: (plain_name(theirs),) for ours, theirs in fields.items()}).items():
         if name := next((alias for alias in aliases if alias in names), None):
             if names.count(name) > 1:
                 raise UserError(f"{path} has two columns named {name}.")
@@ -186,11 +186,8 @@ def _columns(path: Path, names: list[str], fields: dict[str, str]) -> dict[str, 
         if set(names) - {"text", "id", ""}:
             raise UserError(f"{path} has no column of local files among: {', '.join(names)}. Name it `image`.")
         columns["text"] = columns.pop("caption")
-    return {name: place for place, name in enumerate(names) if place not in columns.values()} | columns
-
-
-def _plain(name: str) -> str:
-    return "_".join(name.lower().replace("-", " ").split())
+    others = {name: place for place, name in enumerate(names) if place not in columns.values()}
+    return others | {fields.get(ours, ours): place for ours, place in columns.items()}
 
 
 def _documents(path: Path) -> Iterator[tuple[int, Any]]:

@@ -5,11 +5,13 @@ import re
 import string
 from contextlib import suppress
 from decimal import Decimal
+from itertools import dropwhile
 from typing import Any
 
+from neo_train.config import DIALOGUE_FIELDS
+from neo_train.data.columns import is_null, plain_name
 from neo_train.data.grounding import SCALE
-from neo_train.data.record import DIALOGUE_FIELDS
-from neo_train.data.rows import is_null, load_json
+from neo_train.data.rows import load_json
 from neo_train.data.tables import Row
 from neo_train.errors import BadSample
 from neo_train.evaluation.answers import Box, Choice, Exact, Key, Region, first_box
@@ -22,17 +24,22 @@ def question_cells(row: Row) -> dict[str, Any] | None:
         value = load_json(row.value) if isinstance(row.value, bytes) else row.value
     if not isinstance(value, dict):
         return None
-    cells = {str(name).strip().lower(): cell for name, cell in value.items()}
+    cells = {plain_name(name): cell for name, cell in value.items()}
     if "label" in cells and "question" not in cells:  # POPE's `text`, which a table reads as a caption
         cells["question"] = cells.get("text", cells.get("caption", ""))
     if not cells.keys() & {"question", "answer"} or cells.keys() & set(DIALOGUE_FIELDS):
         return None
-    return {"question": "", **{name: cell for name, cell in cells.items() if not is_null(cell) and str(cell).strip()}}
+    # MMBench's parquet files spell an empty hint or option as pandas prints it.
+    empty = [name for name, cell in cells.items() if is_null(cell) or (cell == "nan" and name != "answer")]
+    return {"question": "", **{name: cell for name, cell in cells.items() if name not in empty and str(cell).strip()}}
 
 
 def options_of(cells: dict[str, Any]) -> dict[str, str]:
     if listed := cells.get("options") or cells.get("candidates") or cells.get("choices"):
-        texts = list(map(text_of, as_list(listed)))
+        if isinstance(listed, dict) and all(re.fullmatch("[A-Za-z]", letter) for letter in map(str, listed)):
+            return {letter.upper(): text_of(text) for letter, text in listed.items() if not is_null(text)}
+        padded = as_list(listed)
+        texts = [text_of(text) for text in dropwhile(is_null, reversed(padded))][::-1]
         if len(texts) > len(string.ascii_uppercase):
             raise BadSample(f"it has {len(texts)} options; the limit is 26")
         lettered = dict(zip(string.ascii_uppercase, texts, strict=False))
@@ -55,7 +62,8 @@ def key_of(cells: dict[str, Any], options: dict[str, str], answer: Any) -> Key:
         if isinstance(answer, int) and not isinstance(answer, bool):
             raise BadSample(f"its answer {answer} may count from 0 or 1, or be an option's text; give the letter")
         truth = text_of(answer)
-        letters = [truth.upper()] if truth.upper() in options else [k for k, text in options.items() if text == truth]
+        letter = truth.upper().removeprefix("(").removesuffix(")")
+        letters = [letter] if letter in options else [k for k, text in options.items() if text == truth]
         if len(letters) != 1:
             raise BadSample(f"its answer {truth[:50]!r} is not the letter or text of one of {', '.join(options)}")
         return Choice(options, letters[0])

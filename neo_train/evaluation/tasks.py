@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neo_train.config import DEFAULT_PROMPT
-from neo_train.data.local import local_media
+from neo_train.data.columns import looks_like_media
+from neo_train.data.local import local_media, natural_order
 from neo_train.data.order import permutation
 from neo_train.data.readers import Reader, find_inputs
 from neo_train.data.record import File, Media, Record, Role, Turn
@@ -28,6 +29,7 @@ INSTRUCTIONS = {
     Choice: "\nAnswer with the option's letter from the given choices directly.",
     Exact: "\nAnswer the question using a single word or phrase.",
 }
+SAID = re.compile(r"question|answer|label|hint|[a-l]|(option|choice|candidate).*")  # columns that may name a file
 PASS_OFFSET = 10**6  # MMBench numbers a question's later passes index + n * this
 
 
@@ -128,8 +130,9 @@ class _TaskReader:
 
     def _row(self, cells: dict[str, Any]) -> dict[str, Any]:
         """With its images as files, paths, or the index of another row."""
-        numbered = [cells.pop(name) for name in (f"image_{n}" for n in range(1, 10)) if name in cells]
-        listed = cells.pop("image", None) or cells.pop("images", None) or numbered or cells.get("image_path") or []
+        numbered = [cells.pop(name) for name in sorted(cells, key=natural_order) if re.fullmatch(r"image_?\d+", name)]
+        named = [cells.pop(name) for name in ("decoded_image", "image", "images") if name in cells]
+        listed = next(filter(None, [*named, numbered, cells.get("image_path")]), [])
         images = []
         for entry in as_list(listed):
             entry = entry.get("bytes") or entry.get("path") if isinstance(entry, dict) else entry
@@ -167,9 +170,9 @@ class _TaskReader:
         if placed := [int(place) for place in re.findall(r"<image (\d)>", text)]:  # MMMU's
             if not all(0 < place <= len(images) for place in placed):
                 raise BadSample(f"it names <image {max(placed)}> and has {len(images)} images")
-            others = [image for place, image in enumerate(images, 1) if place not in placed]
-            images = [*others, *(images[place - 1] for place in placed)]
-            text = "<image>\n" * len(others) + re.sub(r"<image \d>", "<image>", text)
+            unplaced = [image for place, image in enumerate(images, 1) if place not in placed]
+            images = [*unplaced, *(images[place - 1] for place in placed)]
+            text = "<image>\n" * len(unplaced) + re.sub(r"<image \d>", "<image>", text)
 
         files = {f"embedded/{n}": image for n, image in enumerate(images) if isinstance(image, File)}
         if cells.keys() & {"start", "end"}:
@@ -181,8 +184,11 @@ class _TaskReader:
             "video": str(Path(text_of(cells["prefix"]), video))
             if "prefix" in cells and isinstance(video, str)
             else video,
-            **{name: value for name, value in cells.items() if name.startswith(("img", "picture", "photo", "file"))},
         }
+        if not (images or video):  # a picture under another name is then used, or refused
+            del row["images"], row["video"]
+            others = {name: cell for name, cell in cells.items() if not SAID.fullmatch(name)}
+            row |= {name: cell for name, cell in others.items() if looks_like_media(name, cell)}
         name = index_of(next((cells[key] for key in ("index", "question_id", "id") if key in cells), number + 1))
         record = parse_row(row, lambda path: files.get(path) or local_media(root, path), name)
         category = text_of(cells.get("category", cells.get("task_type", "")))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from neo_train.config import Precision
 from neo_train.errors import UserError
-from neo_train.files import atomic_file, read_json, write_json
+from neo_train.files import atomic_file, check_downloaded, read_json, write_json
 
 DTYPES = {Precision.bf16: torch.bfloat16, Precision.fp32: torch.float32}
 FILE_BYTES = 2**31
@@ -36,6 +36,7 @@ def read_weights(folder: Path) -> Weights:
     for path in (folder / name for name in names or ["model.safetensors"]):
         if not path.is_file():
             raise UserError(f"{path} does not exist. Weights are read from safetensors files only.")
+        check_downloaded(path)
         try:
             with safe_open(path, "pt") as file:
                 for name in file.offset_keys():

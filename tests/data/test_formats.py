@@ -3,6 +3,8 @@
 import base64
 import csv
 import json
+import random
+import re
 import tarfile
 
 import pyarrow
@@ -111,6 +113,14 @@ def chat_files(folder):
         folder / "cauldron.parquet",
         [{"images": embedded(n), "texts": [{"user": q, "assistant": a, "source": "x"}]} for n, q, a in CHATS],
     )
+    as_json = pyarrow.array([[json.dumps(turn) for turn in row["conversations"]] for row in plain])
+    columns = {
+        "Messages": as_json.cast(pyarrow.list_(pyarrow.json_())),
+        "images": [json.dumps(n) for n, *_ in CHATS[:2]] + [None],
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), folder / "datasets.parquet")
+    yield folder / "datasets.parquet"
+    yield write_lines(folder / "completions.jsonl", [{"images": n, "prompt": q, "completion": a} for n, q, a in CHATS])
     members = [
         member
         for i, (names, q, a) in enumerate(CHATS)
@@ -136,13 +146,16 @@ def caption_files(folder):
         yield folder / name
     yield write_lines(folder / "captions.jsonl", [{"image": name, "caption": text} for name, text in CAPTIONS])
     yield write_lines(folder / "metadata.jsonl", [{"file_name": name, "text": text} for name, text in CAPTIONS])
+    yield parquet(folder / "paths.parquet", [{"Image Path": name, "caption": text} for name, text in CAPTIONS])
     members = [
         ("v1.0/é a.v1.PNG", A),
         ("v1.0/é a.v1.txt", CAPTIONS[0][1] + "\r\n"),
         ("v1.0/é a.v2.jpg", B),
-        ("v1.0/é a.v2.TXT", "\ufeff" + CAPTIONS[1][1]),
+        ("v1.0/é a.v2.TXT", "\ufeff" + CAPTIONS[1][1].replace("\n", "\r\n")),
     ]
-    yield write_tar(folder / "dots.tar", [("v1.0/._é a.v1.PNG", "macOS"), *members])
+    yield write_tar(
+        folder / "dots.tar", [("v1.0/._é a.v1.PNG", "macOS"), (".ipynb_checkpoints/a.txt", "Old"), *members]
+    )
     yield write_tar(folder / "apart.tar", members[::2] + members[1::2])
     for name, content in members:
         (path := folder / "pairs" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -176,13 +189,18 @@ def test_every_format_gives_the_same_score_directly_and_through_shards(folder, f
         ({"conversations": [{"from": "observation", "value": "Q"}]}, "'observation'"),
         (messages([{"type": "input_audio"}]), "input_audio"),
         (messages("Q", [{"type": "image", "image": "a.png"}, "A"]), "an answer holds"),
-        ({"caption": "A dog", "image": None}, "needs one image"),
-        ({"text": "A dog", "image": None, "caption": None, "images": []}, None),
-        (llava("Q", image_path="a.png"), "image_path looks like a picture"),
+        ({"caption": "A dog", "image": None}, "has no image"),
+        ({"caption": "A dog", "images": ["a.png"] * 2}, "needs one image"),
+        ({"text": "A dog", "image": None, "caption": None, "images": []}, "its caption has no image"),
+        ({"text": "A dog", "caption": None, "url": "https://example.org/dog"}, None),
+        (llava("Q", source="a.png"), "source looks like a picture"),
+        ({"text": "A dog", "image_base64": "iVBORw0KGgo"}, "image_base64 looks like a picture"),
+        ({"caption": "A dog", "Image ID": 7}, "image_id looks like a picture"),
+        (messages([{"type": "image", "index": 1}, {"type": "image", "index": 0}]), "do not count up"),
         ({"text": "A dog", "url": "https://example.org/a.JPG"}, "url looks like a picture"),
         (llava("Q", image_url="https://example.org/a.jpg?w=1"), "image_url looks like a picture"),
         (llava("Q", float("nan")), "null"),
-        ({"text": "A dog", "image": float("nan")}, None),
+        ({"text": "A dog", "image": float("nan")}, "its caption has no image"),
         (llava("Find <ref-object>", "<bbox>", image="a.png"), "objects.ref"),
         ({"prompt": "Q"}, "only: prompt"),
         ({"images": [None], "texts": ["a", "b"]}, "parallel"),
@@ -291,6 +309,13 @@ def test_a_recipe_maps_fields(folder):
     assert read(path, fields={"image": "picture", "caption": "latex"}) == [[("user", [A]), ("caption", "x^2")]]
     tar = write_tar(folder / "a.tar", [("0.png", A), ("0.json", '{"long": "Longer."}'), ("0.txt", "Short.")])
     assert read(tar, fields={"caption": "long"}) == [[("user", [A]), ("caption", "Longer.")]]
+    (folder / "a.csv").write_text("Picture,latex,caption\na.png,x^2,unused\n")
+    for table in (path, folder / "a.csv"):
+        assert read(table, fields={"image": "picture", "text": "LaTeX"}) == [[("user", [A]), ("caption", "x^2")]]
+    assert "only: latex" in read(path, fields={"image": "picture", "caption": "latx"})[0]
+    assert "no conversation or caption" in read(tar, fields={"text": "lng"})[0]
+    (folder / "mine.yaml").write_text("fields: {captions: latex}")
+    assert "captions is none of" in run("prepare", path, "--recipe", folder / "mine.yaml", "--workers", 0).err
 
 
 def test_quotes_in_a_tsv_are_text_and_extra_cells_are_rejected(folder):
@@ -300,10 +325,55 @@ def test_quotes_in_a_tsv_are_text_and_extra_cells_are_rejected(folder):
 
 
 def test_a_caption_that_lost_its_picture_is_not_a_document(folder):
-    assert (
-        read(write_tar(folder / "a.tar", [("0.png", A), ("0.txt", "A"), ("1.txt", "B")]))[1]
-        == "its caption has no image or video"
+    for members in (
+        [("0.png", A), ("0.txt", "A"), ("1.txt", "B")],
+        [("images/0.png", A), ("captions/0.txt", "A")],
+        [("0.json", '{"text": "A", "image": "0.png"}')],
+    ):
+        assert re.search("no image or video|has no member", read(write_tar(folder / "a.tar", members))[-1])
+    (folder / "a.tar").unlink()
+    (folder / "captions").mkdir()
+    (folder / "captions" / "a.txt").write_text("A")
+    with pytest.raises(UserError, match="may be a caption"):
+        read(folder)
+
+
+def test_a_tar_that_holds_a_whole_data_set_says_so(folder):
+    members = [("data.json", json.dumps([llava("Q", image="a.png")])), ("a.png", A), ("LICENSE.txt", "MIT")]
+    causes = read(write_tar(folder / "a.tar", members))
+    assert "unpack the tar" in causes[0] and "only: png" in causes[1] and "no image" in causes[2]
+
+
+@pytest.mark.parametrize("names", [("data/train-0", "data/test-0"), ("split=val/0", "Train2017/0"), ("dev", "test")])
+def test_splits_are_never_merged_unasked(tmp_path, names):
+    for name in ("latest", *names):
+        (path := tmp_path / f"{name}.jsonl").parent.mkdir(exist_ok=True)
+        write_lines(path, [llava("Q")])
+    with pytest.raises(UserError, match="several splits"):
+        read(tmp_path)
+    assert len(read(tmp_path / "**" / "*.jsonl")) == 3
+    path.unlink()
+    assert len(read(tmp_path)) == 2
+
+
+def test_parquet_types_read_as_json_would_hold_them(folder):
+    moment = pyarrow.array([1_700_000_000_123_456_789], pyarrow.timestamp("ns"))
+    turns = pyarrow.StructArray.from_arrays(
+        [pyarrow.array(["user"]), pyarrow.array(['["Q"]'], pyarrow.json_()), moment], ["role", "content", "at"]
     )
+    columns = {
+        "at": moment,
+        "turns": pyarrow.ListArray.from_arrays([0, 1], turns),
+        "map": pyarrow.array([[("A", "x")]], pyarrow.map_(pyarrow.string(), pyarrow.string())),
+        "share": pyarrow.array([0.1], pyarrow.float32()),
+        "count": [3.0],
+        "label": [1],
+    }
+    notes = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["no", "yes"]}}}})}
+    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=notes), folder / "a.parquet")
+    turn = {"role": "user", "content": ["Q"], "at": None}
+    expected = {"at": None, "turns": [turn], "map": {"A": "x"}, "share": 0.1, "count": 3, "label": "yes"}
+    assert json.dumps(next(tables.read_table(folder / "a.parquet", None, {})).value) == json.dumps(expected)
 
 
 @pytest.mark.parametrize(
@@ -315,8 +385,10 @@ def test_a_caption_that_lost_its_picture_is_not_a_document(folder):
         ("a.csv", b"a.png,A dog", "no header"),
         ("a.csv", b"url,caption\nhttp://x,A dog", "no column of local files"),
         ("a.csv", b'image,caption\na.png,"A dog\nb.jpg,A cat', "line 3"),
-        ("a.parquet", b"version https://git-lfs", "cannot be read as parquet"),
-        ("a.tar", b"not a tar" * 200, "not an uncompressed tar"),
+        ("a.parquet", b"PAR1", "cannot be read as parquet"),
+        *((name, b"version https://git-lfs.github.com/spec/v1", "LFS") for name in ("a.parquet", "a.tar", "a.txt")),
+        ("a.json", b'[{"text": "a", "score": NaN}]', "JSON has no NaN"),
+        ("a.tar", b"not a tar" * 200, "is compressed and not named so"),
         ("a.tgz", b"not gzip", "cannot be unpacked"),
         ("a.xlsx", b"", "is not a tar"),
     ],
@@ -329,8 +401,6 @@ def test_an_unreadable_file_is_an_error_that_names_it(folder, name, content, cau
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_json_row_gives_a_record_or_a_cause(folder, seed):
-    import random
-
     rng = random.Random(seed)
     leaves = [
         None,

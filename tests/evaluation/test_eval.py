@@ -81,6 +81,23 @@ def test_tables_that_pandas_joined_and_wrote(tmp_path):
     assert [problem.key for problem in problems[4:]] == [Exact(("cat", "kitten")), Exact(("[0, 1]",))]
 
 
+def test_tables_as_the_hub_stores_them(tmp_path):
+    for number, picture in enumerate(PICTURES):
+        (tmp_path / f"{number}.png").write_bytes(picture)
+    rows = [
+        {"image": "0.png", "hint": "nan", "A": "x", "B": "y", "C": "nan"},
+        {"image": "gone.png", "decoded_image": ENCODED[0], "choices": ["x", "y", None]},
+        {"image_0": "0.png", "image_1": {"bytes": None, "path": None}, "options": {"a": "x", "b": "y", "c": None}},
+        {"file_name": "0.png", "A": "x", "B": "y"},
+        {"image2": "2.png", "image1": "1.png", "A": "x", "B": "y"},
+    ]
+    path = write_lines(tmp_path / "a.jsonl", [row | {"question": "Q", "answer": "(B)"} for row in rows])
+    assert [asked(problem).partition("\nQ") for problem in problems_of(path)] == [
+        (shown, "\nQ", "\nA. x\nB. y" + LETTER) for shown in (*["[0]"] * 4, "[1]\n[2]")
+    ]
+    assert {problem.key.truth for problem in problems_of(path)} == {"B"}
+
+
 def test_a_limit_keeps_both_of_alternating_answers(tmp_path):
     (tmp_path / "a.png").write_bytes(PICTURES[0])
     rows = [{"question_id": n, "image": "a.png", "text": "A dog?", "label": ("yes", "no")[n % 2]} for n in range(300)]
@@ -143,6 +160,7 @@ def test_pope_video_and_box_files(tmp_path):
         ({"question": "Q", "answer": "x", "image": ENCODED[0][:101]}, "not whole base64"),
         ({"question": "<image 2>", "answer": "x", "image": ENCODED[0]}, "names <image 2> and has 1"),
         ({"question": "Q", "answer": "x", "photo": "a.png"}, "its field photo looks like a picture"),
+        ({"question": "Q", "answer": "x", "image_name": "a"}, "its field image_name looks like a picture"),
         ({"query": "Q", "answer": "x"}, "no header that names a question column"),
     ],
 )
