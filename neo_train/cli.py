@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import gc
 import json
 import logging
 import os
@@ -192,6 +193,7 @@ def train(arguments: argparse.Namespace) -> None:
 
         from neo_train.train.stage import run_stage
 
+        gc.freeze()  # or each full collection walks all that was imported, while the other ranks wait
         run_stage(config, clock)
 
 

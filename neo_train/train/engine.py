@@ -167,7 +167,8 @@ class Engine:
 def adjust_deepspeed() -> None:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*all_gather_into_tensor.*|.*reduce_scatter_tensor.*", FutureWarning)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU compiles it for minutes, unused
+    # We use none of its C++ operators. Left to itself it probes each one, and a CPU then compiles one for minutes.
+    deepspeed.ops.__compatible_ops__ = {}
     # Its own copy of the world would time out after 10 minutes, before the watchdog has shown any stacks.
     deepspeed.utils.groups._WORLD_GROUP = deepspeed.utils.groups._WORLD_GROUP or dist.new_group(timeout=PATIENCE)
 
