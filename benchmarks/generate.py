@@ -79,8 +79,8 @@ def loaded() -> Chat:
     return Chat(model.requires_grad_(False), Description(model.arch, Tokenizer.of_bytes(), MediaLimits()))
 
 
-def picture(height: int, width: int) -> np.ndarray:
-    return np.random.default_rng([height, width]).integers(256, size=(height, width, 3), dtype=np.uint8)
+def picture(height: int, width: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -101,12 +101,13 @@ def answering(is_ours: bool) -> dict[str, float]:
             return generate(chat.model, prompts, Sampling(new_tokens), ())
         return [theirs.answer(prompt, new_tokens) for prompt in prompts]
 
-    questions = [Question("What is it? " * (2 + n % 4), [picture(384 + 32 * (n % 5), 576)]) for n in range(QUESTIONS)]
+    pictures = [picture(384 + 32 * (n % 5), 576, n) for n in range(QUESTIONS)]  # all differ, so none is shared
+    questions = [Question("What is it? " * (2 + n % 4), [pictures[n]]) for n in range(QUESTIONS)]
     prompts = [chat.prompt(question.record()) for question in questions]
     answer(prompts[:2], 2)
     one = [min(seconds(partial(answer, prompts[:1], count)) for _ in range(2)) for count in (1, 129)]
     batches = {f"batch_of_{count}_new_tokens": seconds(partial(answer, prompts, count)) for count in (2, 64)}
-    on_two = [chat.prompt(replace(q, images=questions[n // 6].images).record()) for n, q in enumerate(questions)]
+    on_two = [chat.prompt(replace(q, images=[pictures[n // 6]]).record()) for n, q in enumerate(questions)]
     batches["six_questions_an_image"] = seconds(partial(answer, on_two, 2))  # as in each of POPE's settings
     return {**batches, "decoding_one_prompt": one[1] - one[0]}
 
