@@ -85,7 +85,7 @@ def minute_of_720p(photo: Path, options: dict[str, str]) -> bytes:
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", 30, options={"preset": "veryfast", **options})
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = 720, 1280
+        stream.codec_context.height, stream.codec_context.width = 720, 1280
         for number in range(1800):
             view = np.ascontiguousarray(pixels[number // 4 : number // 4 + 720, number : number + 1280])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(view, "rgb24")))

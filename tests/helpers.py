@@ -66,9 +66,10 @@ def video_bytes(frames=20, fps=10, container="mp4", codec="libx264", times_ms=No
 
     with av.open(file := io.BytesIO(), "w", container) as output:
         stream = output.add_stream(codec, fps, options=options or {})
-        stream.height, stream.width, stream.pix_fmt = 64, 128, "rgb8" if codec == "gif" else "yuv420p"
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 64, 128, "rgb8" if codec == "gif" else "yuv420p"
         if times_ms:
-            stream.codec_context.time_base = Fraction(1, 1000)
+            context.time_base = Fraction(1, 1000)
         for number in range(frames):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number), "rgb24")
             frame.pts, frame.time_base = (

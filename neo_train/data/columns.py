@@ -1,5 +1,6 @@
-"""What a row's fields are called, in every format: our names, other people's, and a recipe's."""
+"""A row's fields in every format: our names for them, other people's and a recipe's, and what counts as empty."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 from neo_train.config import DIALOGUE_FIELDS, MEDIA_FIELDS, TEXT_FIELDS
 from neo_train.data import images, video
+from neo_train.errors import BadSample
 
 MEDIA_SUFFIXES = images.SUFFIXES | video.SUFFIXES
 # Hugging Face's metadata.jsonl has file_name, open_clip's tables filepath, and img2dataset's parquet jpg.
@@ -68,3 +70,10 @@ def _is_medium(value: Any) -> bool:
         return True
     is_name = isinstance(value, str) and len(value) < 1000
     return is_name and PurePath(value.partition("?")[0]).suffix.lower() in MEDIA_SUFFIXES - {".ts"}
+
+
+def load_json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadSample(f"it is not valid JSON in UTF-8: {error}") from None

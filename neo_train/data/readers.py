@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from neo_train.data import storage, tables, video
-from neo_train.data.columns import MEDIA_SUFFIXES, renamed
+from neo_train.data.columns import MEDIA_SUFFIXES, load_json, renamed
 from neo_train.data.local import local_media
 from neo_train.data.record import Record
-from neo_train.data.rows import load_json, parse_row
+from neo_train.data.rows import parse_row
 from neo_train.data.shards import local_copy, open_shard, records_of
 from neo_train.data.tables import Row
 from neo_train.errors import BadSample, UserError

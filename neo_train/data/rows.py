@@ -4,10 +4,8 @@
 parts and answers are taken as they stand.
 """
 
-import base64
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from itertools import zip_longest
@@ -15,23 +13,15 @@ from pathlib import PurePath
 from typing import Any
 
 from neo_train.config import DIALOGUE_FIELDS, MEDIA_FIELDS
-from neo_train.data.columns import has_text, is_null, is_picture, looks_like_media, plain_name, with_our_names
+from neo_train.data.columns import has_text, is_null, load_json, looks_like_media, plain_name, with_our_names
 from neo_train.data.grounding import with_boxes
+from neo_train.data.media import Fetch, listed_media, medium
 from neo_train.data.pairs import as_messages, split_pair
-from neo_train.data.record import (
-    MAX_RECORD_BYTES,
-    MAX_TEXT_CHARACTERS,
-    File,
-    Kind,
-    Media,
-    Record,
-    Role,
-    Turn,
-)
+from neo_train.data.record import MAX_RECORD_BYTES, MAX_TEXT_CHARACTERS, File, Kind, Media, Record, Role, Turn
 from neo_train.errors import BadSample
 
 VERSION = 1
-Fetch = Callable[[str], File | list[File]]  # a medium by name; a folder of frames gives a list
+
 
 ROLES = {
     **{role.value: role for role in Role},
@@ -99,7 +89,7 @@ def to_row(record: Record) -> tuple[dict[str, Any], dict[str, File]]:
 
 
 def _with_media(row: dict[str, Any], fetch: Fetch, attached: Sequence[Media]) -> list[Turn]:
-    listed = _listed_media(row, fetch)
+    listed = listed_media(row, fetch)
     messages = next((row[name] for name in DIALOGUE_FIELDS if row.get(name)), None)
     if messages is None and row.get("texts"):
         pairs = _list(row["texts"], "texts")
@@ -163,57 +153,10 @@ def _interleaved(row: dict[str, Any], fetch: Fetch) -> Turn:
     parts: list[str | Media] = []
     for image, text in zip(images, texts, strict=True):
         if image:
-            parts += [_medium(Kind.image, image, fetch), "\n"]
+            parts += [medium(Kind.image, image, fetch), "\n"]
         if text:
             parts += [_text(text), "\n"]
     return Turn(Role.document, tuple(parts[:-1]))
-
-
-def _listed_media(row: dict[str, Any], fetch: Fetch) -> list[Media]:
-    if row.get("image") and row.get("images") and row["images"] not in (row["image"], [row["image"]]):
-        raise BadSample("it has both image and images, and they differ")
-    images, videos = (
-        load_json(cell) if isinstance(cell, str) and cell.startswith('["') else cell
-        for cell in (row.get("images") or row.get("image"), row.get("videos") or row.get("video"))
-    )
-    # `video: [a, b]` lists frames when its entries are pictures, and otherwise whole videos.
-    if isinstance(videos, list) and videos and all(is_picture(entry) for entry in videos):
-        videos = [videos]
-    return [
-        _medium(kind, entry, fetch)
-        for kind, entries in ((Kind.image, images), (Kind.video, videos))
-        for entry in (entries if isinstance(entries, list) else [entries])
-        if entry and not is_null(entry)
-    ]
-
-
-def _medium(kind: Kind, entry: Any, fetch: Fetch) -> Media:
-    found = [_file(frame, fetch) for frame in entry] if isinstance(entry, list) else _file(entry, fetch)
-    if isinstance(found, File):
-        return Media(kind, (found,))
-    frames = tuple(frame for frame in found if isinstance(frame, File))
-    if kind == Kind.image or not frames or len(frames) < len(found):
-        raise BadSample(f"{str(entry)[:200]} is not {'an image' if kind == Kind.image else 'a video or its frames'}")
-    return Media(Kind.frames, frames)
-
-
-def _file(entry: Any, fetch: Fetch) -> File | list[File]:
-    name = "embedded"
-    if isinstance(entry, dict):  # Hugging Face's {bytes, path}, or OpenAI's {url}
-        name = str(entry.get("path") or name)
-        entry = entry.get("bytes") or entry.get("url") or entry.get("path")
-    if isinstance(entry, bytes):
-        return File.of(name, entry)
-    if not isinstance(entry, str):
-        raise BadSample(f"a medium must be a path, a data URL or bytes, not {type(entry).__name__}")
-    if data_url := re.match(r"data:[\w-]*/?([\w.+-]*)[^,]*;base64,", entry):
-        try:
-            return File.of(f"{name}.{data_url[1]}", base64.b64decode(entry[data_url.end() :]))
-        except ValueError:
-            raise BadSample("a data URL is not valid base64") from None
-    if re.match(r"(https?|s3|gs)://", entry):
-        raise BadSample(f"{entry[:200]} is not a local file; download it first, for example with img2dataset")
-    return fetch(entry.removeprefix("file://"))
 
 
 def _turn(message: dict[str, Any], fetch: Fetch) -> _Turn:
@@ -247,7 +190,7 @@ def _typed_part(part: Any, fetch: Fetch) -> _Part:
     if name not in ("image", "video"):
         raise BadSample(f"a content part of type {declared!r} is not text, image or video")
     entry = next((part[key] for key in (name, f"{name}_url", "url", "path") if part.get(key)), None)
-    return _medium(Kind[name], entry, fetch) if entry else Kind[name]
+    return medium(Kind[name], entry, fetch) if entry else Kind[name]
 
 
 def _bind(turns: list[_Turn], listed: Sequence[Media]) -> list[Turn]:
@@ -316,10 +259,3 @@ def _object(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadSample(f"a turn or part must be an object, not {type(value).__name__}")
     return {str(name).lower(): item for name, item in value.items()}
-
-
-def load_json(text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadSample(f"it is not valid JSON in UTF-8: {error}") from None

@@ -22,10 +22,10 @@ from typing import IO, Any, NamedTuple
 
 from neo_train.config import TEXT_FIELDS
 from neo_train.data import storage, video
-from neo_train.data.columns import MEDIA_SUFFIXES, has_text, renamed
+from neo_train.data.columns import MEDIA_SUFFIXES, has_text, load_json, renamed
 from neo_train.data.local import natural_order
 from neo_train.data.record import MAX_RECORD_BYTES, File, Kind, Media, Record
-from neo_train.data.rows import load_json, parse_row, to_row
+from neo_train.data.rows import parse_row, to_row
 from neo_train.errors import BadSample, UserError
 from neo_train.files import check_downloaded
 

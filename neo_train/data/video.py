@@ -91,11 +91,11 @@ def _demuxed(name: str, content: bytes) -> Iterator[_Clip]:
 
     try:
         options = {"format_whitelist": CONTAINERS}
-        with av.open(io.BytesIO(content), "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(io.BytesIO(content), "r", container_options=options) as container:
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
                 raise BadSample(f"{name} has no video stream that FFmpeg decodes")
-            check_size(name, stream.height, stream.width)
+            check_size(name, stream.codec_context.height, stream.codec_context.width)
             _check_duration(name, (container.duration or 0) / av.time_base)
             stream.codec_context.thread_count = 1  # there is a worker for each core already
             packets = [packet for packet in container.demux(stream) if packet.size]

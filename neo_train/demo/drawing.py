@@ -76,7 +76,7 @@ def encode_video(frames: list[np.ndarray]) -> Media:
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", FPS, options={"preset": "ultrafast", "crf": "18", "threads": "1"})
         assert isinstance(stream, av.VideoStream)
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         for frame in [*(av.VideoFrame.from_ndarray(pixels, "rgb24") for pixels in frames), None]:
             container.mux(stream.encode(frame))
     return Media(Kind.video, (File.of("clip.mp4", file.getvalue()),))

@@ -9,9 +9,8 @@ from itertools import dropwhile
 from typing import Any
 
 from neo_train.config import DIALOGUE_FIELDS
-from neo_train.data.columns import is_null, plain_name
+from neo_train.data.columns import is_null, load_json, plain_name
 from neo_train.data.grounding import SCALE
-from neo_train.data.rows import load_json
 from neo_train.data.tables import Row
 from neo_train.errors import BadSample
 from neo_train.evaluation.answers import Box, Choice, Exact, Key, Region, first_box
@@ -62,8 +61,8 @@ def key_of(cells: dict[str, Any], options: dict[str, str], answer: Any) -> Key:
         if isinstance(answer, int) and not isinstance(answer, bool):
             raise BadSample(f"its answer {answer} may count from 0 or 1, or be an option's text; give the letter")
         truth = text_of(answer)
-        letter = truth.upper().removeprefix("(").removesuffix(")")
-        letters = [letter] if letter in options else [k for k, text in options.items() if text == truth]
+        letters = [truth.upper()] if truth.upper() in options else [k for k, text in options.items() if text == truth]
+        letters = letters or [letter for letter in options if truth == f"({letter})"]
         if len(letters) != 1:
             raise BadSample(f"its answer {truth[:50]!r} is not the letter or text of one of {', '.join(options)}")
         return Choice(options, letters[0])

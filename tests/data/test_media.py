@@ -205,3 +205,8 @@ def test_damaged_endless_and_indirect_videos_are_refused(tmp_path):
     for content, cause in cases.items():
         with pytest.raises(BadSample, match=cause):
             video.probe(File.of("a.mp4", content))
+
+
+def test_a_videos_tags_need_not_be_utf_8():
+    content = video_bytes(container="matroska")
+    assert b"Lavf" in content and video.probe(File.of("a.mkv", content.replace(b"Lavf", b"caf\xe9"))).frames == 20
