@@ -2,9 +2,9 @@
 defaults:
   - schema
   - _self_
-  - stage: pretrain
-  - model: neo_2b
+  - model: neo_2b  # a model or vision that the command line chooses moves behind the stage, and so outranks it
   - vision: native
+  - stage: pretrain
 
 wandb:
   mode: ${oc.env:WANDB_MODE,offline}

@@ -5,8 +5,6 @@ import os
 import sys
 from contextlib import suppress
 
-import neo_train.cli
-
 
 def main() -> None:
     """Run a command, and exit once every other exit handler has run, without Python's teardown.
@@ -20,9 +18,11 @@ def main() -> None:
     def leave() -> None:
         if code is not None:  # after a crash or a usage error, Python alone knows the code
             with suppress(BrokenPipeError):
-                sys.stdout.flush()
-                sys.stderr.flush()
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
             os._exit(code)
+
+    import neo_train.cli
 
     code = neo_train.cli.main()
     sys.exit(code)

@@ -6,8 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, OverrideParseException
@@ -15,10 +17,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from neo_train.config import DEFAULT_PROMPT, TOKEN_SIDE, Config, Design, Source, Train
+from neo_train.config_files import copy_users, write_primary
 from neo_train.errors import UserError
 from neo_train.files import shipped
 from neo_train.recipes import recipe_prompt
-from neo_train.user_configs import LAST, UserConfig, user_configs
 
 MAX_CONTEXT = 2**20
 NAME = re.compile(r"\w[\w.+-]*")
@@ -70,20 +72,20 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("at least one part", bool, "stage.trains"),
 ]
 
-_registered: list[str] = []  # the groups of a user's that Hydra's one store holds
-
 
 def load_config(overrides: Sequence[str], config_dir: Path | None = None) -> Config:
-    _register(own := list(user_configs(config_dir)) if config_dir else [])
-    words = [f"hydra.searchpath=[{_quoted('file://' + str(shipped('data_recipes')))}]", *map(_protected, overrides)]
-    stage = dict(word.partition("=")[::2] for word in overrides).get("stage", "").removesuffix(".yaml")
-    words += [f"+{LAST}={stage}" for config in own if config[:2] == (LAST, stage)]
+    folders = [shipped("conf"), shipped("data_recipes"), *([config_dir.absolute()] if config_dir else [])]
+    search_path = ",".join(_quoted(f"file://{folder}") for folder in folders)
+    ConfigStore.instance().store("schema", Config)
     try:
-        with initialize_config_dir(str(shipped("conf")), version_base="1.3"):
-            composed = compose("train", words)
+        with TemporaryDirectory() as first, initialize_config_dir(first, version_base="1.3"):
+            write_primary(Path(first), [override.partition("=")[0] for override in overrides])
+            if config_dir:
+                copy_users(config_dir, Path(first))
+            composed = compose("train", [f"hydra.searchpath=[{search_path}]", *map(_protected, overrides)])
         # Merging onto the schema again catches `+optim.lrr=1`, which Hydra lets through.
         config = OmegaConf.to_object(OmegaConf.merge(Config, OmegaConf.to_container(composed)))
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         raise UserError(_explain(error)) from None
     except RecursionError:
         raise UserError(f"A file in {config_dir} lists itself in its defaults.") from None
@@ -122,16 +124,6 @@ def length_of(config: Config) -> Train:
     train = config.train
     is_weighted = not config.data.shards and config.data.mixture[0].weight
     return replace(train, samples=config.stage.samples) if is_weighted and not (train.steps or train.samples) else train
-
-
-def _register(configs: list[UserConfig]) -> None:
-    store = ConfigStore.instance()
-    for group in _registered:  # from an earlier call
-        store.repo.pop(group, None)
-    _registered[:] = [config.group for config in configs]
-    store.store("schema", Config)
-    for config in configs:
-        store.store(config.name, config.node, config.group, config.package)
 
 
 def _quoted(text: str) -> str:

@@ -128,17 +128,20 @@ def test_a_stage_reads_the_same_however_it_was_typed(tmp_path, top, suffix):
     assert own_config(tmp_path, {f"stage/mine.{suffix}": text}) == expected
 
 
-def test_the_command_line_outranks_a_users_stage_and_that_outranks_the_model(tmp_path):
+def test_the_command_line_outranks_a_users_stage_and_that_outranks_the_default_model(tmp_path):
     files = {
         "stage/base.yaml": "defaults: [sft, {override /model: neo_9b}]\nengine: {zero_stage: 3}\noptim: {lr: 1}",
         "stage/mine.yaml": "defaults: [base]\nmodel: {backbone: my/own}\nvision: {design: gated}\noptim: {lr: 2}",
         "model/small.yaml": "patch_channels: 8",
+        "mixtures/b.yaml": "mixture: [{name: b}]",
+        "k8s/job.yaml": "a: 1\n---\nb: 2",
     }
     config = own_config(tmp_path, files)
     assert (config.model.backbone, config.model.default_pre_buffer_layers) == ("my/own", 6)
     assert (config.engine.zero_stage, config.optim.lr, config.vision.design) == (3, 2, "gated")
-    config = own_config(tmp_path, files, "optim.lr=3", "model=small")
-    assert (config.optim.lr, config.model.patch_channels) == (3, 8)
+    config = own_config(tmp_path, files, "optim.lr=3", "model=small", "vision=projector", "+mixtures@data=b")
+    assert (config.optim.lr, config.model.patch_channels, config.vision.design) == (3, 8, "projector")
+    assert [source.name for source in config.data.mixture] == ["b"] and config.stage.name == "mine"
     assert "Could not find" in fail("train", "stage=mine")
 
 

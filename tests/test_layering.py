@@ -11,7 +11,7 @@ LEVELS = {
     "config": 1,
     "recipes": 2,
     "batch": 2,
-    "user_configs": 2.5,
+    "config_files": 2.5,
     "compose": 3,
     "data": 4,
     "model": 4,

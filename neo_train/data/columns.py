@@ -13,7 +13,7 @@ from neo_train.errors import BadSample
 
 MEDIA_SUFFIXES = images.SUFFIXES | video.SUFFIXES
 # Hugging Face's metadata.jsonl has file_name, open_clip's tables filepath, and img2dataset's parquet jpg.
-PICTURE_FIELDS = ("image_path", "filepath", "file_path", "file_name", "filename", "file", "path", "img", "jpg")
+PICTURE_FIELDS = ("jpg", "file_name", "image_path", "filepath", "file_path", "filename", "file", "path", "img")
 
 
 def plain_name(name: object) -> str:
@@ -28,16 +28,15 @@ def is_null(value: Any) -> bool:
 
 
 def renamed(row: Mapping[str, Any], fields: Mapping[str, str]) -> dict[str, Any]:
-    """`fields` gives the source's name for each of ours. No other field stands in for one that the row lacks."""
+    """`fields` gives the source's name for each of ours. No other text stands in for one that the row lacks."""
     row, theirs = {plain_name(name): value for name, value in row.items()}, set(map(plain_name, fields.values()))
-    replaced = {*fields, *theirs, *(TEXT_FIELDS if fields.keys() & set(TEXT_FIELDS) else ())}
+    replaced = {*theirs, *(TEXT_FIELDS if fields.keys() & set(TEXT_FIELDS) else ())}
     mapped = {ours: row[plain_name(name)] for ours, name in fields.items() if plain_name(name) in row}
     return {name: value for name, value in row.items() if name not in replaced} | mapped
 
 
-def with_our_names(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Without its nulls, and with a medium that stands under another common name as `image` or `video`."""
-    row = {plain_name(name): value for name, value in row.items() if not is_null(value)}
+def with_medium_named(row: dict[str, Any]) -> dict[str, Any]:
+    """With a medium that stands under another common name as `image` or `video`."""
     if not row.keys() & set(MEDIA_FIELDS):
         for name in (*PICTURE_FIELDS, "video_path"):
             if _is_medium(value := row.get(name)):
@@ -57,17 +56,17 @@ def is_picture(entry: Any) -> bool:
     )
 
 
-def looks_like_media(field: str, value: Any) -> bool:
+def looks_like_media(field: str, value: Any, by_name: bool = True) -> bool:
     """Ignoring such a field would train on answers about a picture that the model never saw."""
     value = value[0] if isinstance(value, list) and value else value
-    if re.fullmatch(r"(image|img|photo|picture)_?(id|name|file|url|path|base64|b64|\d+)", field):
+    if by_name and re.fullmatch(r"(image|img|photo|picture)_?(id|name|file|url|path|base64|b64|\d+)", field):
         return value not in (None, "", [])
     return field not in ("id", "system", "title", "prompt", "completion", *TEXT_FIELDS) and _is_medium(value)
 
 
 def _is_medium(value: Any) -> bool:
     if isinstance(value, bytes) or (isinstance(value, dict) and value.keys() >= {"bytes", "path"}):
-        return True
+        return not is_null(value)
     is_name = isinstance(value, str) and len(value) < 1000
     return is_name and PurePath(value.partition("?")[0]).suffix.lower() in MEDIA_SUFFIXES - {".ts"}
 

@@ -47,7 +47,7 @@ def _without_times(kind: pyarrow.DataType) -> pyarrow.DataType:
 
 
 def _column_decoder(kind: pyarrow.DataType, class_names: list[str] | None) -> Decode:
-    if class_names and types.is_integer(kind):
+    if class_names and types.is_integer(kind) and class_names != list(map(str, range(len(class_names)))):
         return dict(enumerate(class_names)).get
     if types.is_floating(kind):  # pandas makes floats of whole numbers beside a null
         shortest = np.float32 if types.is_float32(kind) else float

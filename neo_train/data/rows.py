@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any
 
 from neo_train.config import DIALOGUE_FIELDS, MEDIA_FIELDS
-from neo_train.data.columns import has_text, is_null, load_json, looks_like_media, plain_name, with_our_names
+from neo_train.data.columns import has_text, is_null, load_json, looks_like_media, plain_name, with_medium_named
 from neo_train.data.grounding import with_boxes
 from neo_train.data.media import Fetch, listed_media, medium
 from neo_train.data.pairs import as_messages, split_pair
@@ -39,8 +39,9 @@ def parse_row(row: Any, fetch: Fetch, default_id: str, attached: Sequence[Media]
     """`attached` are media that came with the row, as in a tar. They count if the row names none itself."""
     if not isinstance(row, dict):
         raise BadSample(f"a row must be an object, not {type(row).__name__}")
-    has_media_field = any(plain_name(name) in MEDIA_FIELDS for name in row)
-    row = with_our_names(row)
+    media_fields = [value for name, value in row.items() if plain_name(name) in MEDIA_FIELDS]
+    row = {plain_name(name): value for name, value in row.items() if not is_null(value)}
+    row = row if attached else with_medium_named(row)
     if isinstance(row.get("neo_train"), int) and row["neo_train"] > VERSION:
         raise BadSample(f"its format, version {row['neo_train']}, needs a newer neo_train")
     row, rejected = split_pair(row)
@@ -51,12 +52,8 @@ def parse_row(row: Any, fetch: Fetch, default_id: str, attached: Sequence[Media]
     record = Record(str(row.get("id", default_id)), tuple(turns))
     if rejected is not None:
         record = _paired(record, _turn(_object(rejected), fetch))
-    if not record.media and (unread := [name for name, value in row.items() if looks_like_media(name, value)]):
-        raise BadSample(
-            f"its field {unread[0]} looks like a picture; rename it to image or video, or map it in a recipe"
-        )
-    if has_media_field and not record.media and not has_text(row):
-        raise BadSample("its caption has no image or video")
+    if not record.media:
+        _check_needs_no_media(row, media_fields)
     for branch in record.branches:
         _check(branch)
     objects = load_json(row["objects"]) if str(row.get("objects"))[:2] == '{"' else row.get("objects")
@@ -97,6 +94,8 @@ def _with_media(row: dict[str, Any], fetch: Fetch, attached: Sequence[Media]) ->
             {"role": role, "content": _object(pair).get(role)} for pair in pairs for role in ("user", "assistant")
         ]
     if messages is None and row.get("prompt") and row.get("completion"):
+        if row.get("label") in (False, "False", "false"):
+            raise BadSample("its label marks its completion as a bad one")
         messages = [*as_messages(row["prompt"], "user"), *as_messages(row["completion"], "assistant")]
     if messages is not None:
         messages = list(map(_object, _list(messages, "the conversation")))
@@ -212,6 +211,16 @@ def _bind(turns: list[_Turn], listed: Sequence[Media]) -> list[Turn]:
         return (images if part == Kind.image and images else videos).pop(0) if isinstance(part, Kind) else part
 
     return [Turn(role, tuple(bound(part) for part in parts if part != ""), trained) for role, parts, trained in turns]
+
+
+def _check_needs_no_media(row: dict[str, Any], media_fields: list[Any]) -> None:
+    """`media_fields` are the row's own, which are all empty. A row that has one says that it has no picture."""
+    if unread := [name for name, value in row.items() if looks_like_media(name, value, by_name=not media_fields)]:
+        raise BadSample(
+            f"its field {unread[0]} looks like a picture; rename it to image or video, or map it in a recipe"
+        )
+    if any(value != [] for value in media_fields) and not has_text(row):
+        raise BadSample("its caption has no image or video")
 
 
 def _check(record: Record) -> None:

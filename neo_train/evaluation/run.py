@@ -67,7 +67,8 @@ def share(problems: Sequence[Problem], numbers: Iterable[int], world: World) -> 
     for number in numbers:
         files = tuple(file[:2] for media in problems[number].record.media for file in media.files)
         groups.setdefault(files or number, []).append(number)
-    runs = [group[i : i + MOST_TOGETHER] for group in groups.values() for i in range(0, len(group), MOST_TOGETHER)]
+    most = min(MOST_TOGETHER, max(1, sum(map(len, groups.values())) // world.size))
+    runs = [group[i : i + most] for group in groups.values() for i in range(0, len(group), most)]
     return [number for run in runs[world.rank :: world.size] for number in run]
 
 

@@ -29,7 +29,7 @@ INSTRUCTIONS = {
     Choice: "\nAnswer with the option's letter from the given choices directly.",
     Exact: "\nAnswer the question using a single word or phrase.",
 }
-SAID = re.compile(r"question|answer|label|hint|[a-l]|(option|choice|candidate).*")  # columns that may name a file
+TEXT_COLUMNS = re.compile(r"question|answer|label|hint|[a-l]|(option|choice|candidate).*")  # never media
 PASS_OFFSET = 10**6  # MMBench numbers a question's later passes index + n * this
 
 
@@ -186,8 +186,10 @@ class _TaskReader:
             else video,
         }
         if not (images or video):  # a picture under another name is then used, or refused
+            if cells.keys() & {"video_id", "videoid"}:
+                raise BadSample("it names a video only by its id; add a column video with its path")
             del row["images"], row["video"]
-            others = {name: cell for name, cell in cells.items() if not SAID.fullmatch(name)}
+            others = {name: cell for name, cell in cells.items() if not TEXT_COLUMNS.fullmatch(name)}
             row |= {name: cell for name, cell in others.items() if looks_like_media(name, cell)}
         name = index_of(next((cells[key] for key in ("index", "question_id", "id") if key in cells), number + 1))
         record = parse_row(row, lambda path: files.get(path) or local_media(root, path), name)

@@ -193,6 +193,8 @@ def test_every_format_gives_the_same_score_directly_and_through_shards(folder, f
         ({"caption": "A dog", "images": ["a.png"] * 2}, "needs one image"),
         ({"text": "A dog", "image": None, "caption": None, "images": []}, "its caption has no image"),
         ({"text": "A dog", "caption": None, "url": "https://example.org/dog"}, None),
+        ({"text": "A dog", "images": []}, None),
+        ({"prompt": "2+2?", "completion": "5", "label": False}, "a bad one"),
         (llava("Q", source="a.png"), "source looks like a picture"),
         ({"text": "A dog", "image_base64": "iVBORw0KGgo"}, "image_base64 looks like a picture"),
         ({"caption": "A dog", "Image ID": 7}, "image_id looks like a picture"),
@@ -336,6 +338,16 @@ def test_a_caption_that_lost_its_picture_is_not_a_document(folder):
     (folder / "captions" / "a.txt").write_text("A")
     with pytest.raises(UserError, match="may be a caption"):
         read(folder)
+
+
+def test_other_fields_neither_hide_a_picture_nor_invent_one(folder):
+    with_picture = [[("user", [A], "\n", "Q"), ("assistant", "A")]]
+    tar = write_tar(folder / "a.tar", [("0.png", A), ("0.json", json.dumps(llava("Q", image_path="coco/1.jpg")))])
+    assert read(tar) == with_picture
+    for row in (llava("Q", image="a.png"), llava("Q", file_name="a.png", image_path="/old/x.jpg")):
+        assert read(write_lines(folder / "a.jsonl", [row]), fields={"image": "scan"}) == with_picture
+    table = [llava("Q", image=None, image_id=-1), llava("Q", images=[{"bytes": None, "path": None}])]
+    assert read(write_lines(folder / "a.jsonl", table)) == [[("user", "Q"), ("assistant", "A")]] * 2
 
 
 def test_a_tar_that_holds_a_whole_data_set_says_so(folder):

@@ -98,6 +98,11 @@ def test_tables_as_the_hub_stores_them(tmp_path):
     assert {problem.key.truth for problem in problems_of(path)} == {"B"}
 
 
+def test_an_answer_is_an_options_text_before_it_is_a_letter_in_brackets(tmp_path):
+    row = {"question": "Q", "choices": ["(B)", "(A)"], "answer": "(A)"}
+    assert problems_of(write_lines(tmp_path / "a.jsonl", [row]))[0].key.truth == "B"
+
+
 def test_a_limit_keeps_both_of_alternating_answers(tmp_path):
     (tmp_path / "a.png").write_bytes(PICTURES[0])
     rows = [{"question_id": n, "image": "a.png", "text": "A dog?", "label": ("yes", "no")[n % 2]} for n in range(300)]
@@ -161,6 +166,7 @@ def test_pope_video_and_box_files(tmp_path):
         ({"question": "<image 2>", "answer": "x", "image": ENCODED[0]}, "names <image 2> and has 1"),
         ({"question": "Q", "answer": "x", "photo": "a.png"}, "its field photo looks like a picture"),
         ({"question": "Q", "answer": "x", "image_name": "a"}, "its field image_name looks like a picture"),
+        ({"question": "Q", "answer": "x", "videoID": "a"}, "names a video only by its id"),
         ({"query": "Q", "answer": "x"}, "no header that names a question column"),
     ],
 )
@@ -225,10 +231,9 @@ def test_a_stage_without_video_is_still_asked_about_it(mixed_shards, tmp_path):
     assert metrics(tmp_path, "eval/t/failed", "pretrain") == [0]
 
 
-def test_each_question_goes_to_one_rank_and_those_about_one_picture_stay_together(monkeypatch, mmbench):
+def test_each_question_goes_to_one_rank_and_those_about_one_picture_stay_together(mmbench):
     def shares(ranks):
         return [share(problems_of(mmbench), range(6), SimpleNamespace(rank=n, size=ranks)) for n in range(ranks)]
 
     assert shares(2) == [[0, 3, 2, 5], [1, 4]]
-    monkeypatch.setattr("neo_train.evaluation.run.MOST_TOGETHER", 1)
     assert shares(7) == [[0], [3], [1], [4], [2], [5], []]
