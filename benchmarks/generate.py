@@ -52,7 +52,9 @@ class Generating(PreTrainedModel, GenerationMixin):
         generate: Any = self.generate
         return generate(ids, max_new_tokens=new_tokens, do_sample=False)[0, len(prompt.ids) :].tolist()
 
-    def forward(self, input_ids: Tensor, cache: Any, **unused: Any) -> CausalLMOutputWithPast:
+    def forward(self, input_ids: Tensor, **given: Any) -> CausalLMOutputWithPast:
+        cache_name = "cache" if "cache" in given else "past_key_values"  # by transformers' version
+        cache = given[cache_name]
         model, inputs, past = self.baseline, self.inputs, cache.get_seq_length()
         if past:
             x, mask = model.language_model.model.embed_tokens(input_ids), None
@@ -70,7 +72,7 @@ class Generating(PreTrainedModel, GenerationMixin):
         for number, layer in enumerate(model.language_model.model.layers):
             x = layer(x, rotations, partial(attend, number))
         logits = model.language_model.lm_head(model.language_model.model.norm(x[:, -1:]))
-        return CausalLMOutputWithPast(logits=logits, cache=cache)
+        return CausalLMOutputWithPast(logits=logits, **{cache_name: cache})
 
 
 def loaded() -> Chat:
