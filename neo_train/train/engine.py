@@ -175,6 +175,8 @@ def adjust_deepspeed() -> None:
 
 def _prepare_for_zero_3(model: Neo) -> None:
     """A block and the patch embedder are each gathered as a whole, which lets them compile as one graph."""
+    # Its own `linear` lets gathered weights be freed, but asks this in a way that torch 2.11 cannot compile.
+    deepspeed.runtime.zero.linear._get_autocast_device_type = lambda tensor: tensor.device.type
     # A "leaf" reduces its gradients once its input has one. So a block's input must always need one, and the
     # patch embedder, whose input is pixels, cannot be a leaf.
     deepspeed.utils.set_z3_leaf_modules(model, [Block])

@@ -125,14 +125,10 @@ def test_the_encoder_gives_transformers_features(tmp_path, family, side):
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/siglip-base-patch16-224"])
 @torch.no_grad()
 def test_real_encoders_give_transformers_features(name):
-    ours, whole = (
-        new_chat("vision=projector", f"vision.encoder={name}").model.vision_model.encoder,
-        transformers.AutoModel.from_pretrained(name),
-    )
+    ours = new_chat("vision=projector", f"vision.encoder={name}").model.vision_model.encoder
+    theirs = (transformers.SiglipVisionModel if "siglip" in name else transformers.AutoModel).from_pretrained(name)
     views = torch.randint(256, (1, 224, 224, 3), dtype=torch.uint8)
-    expected = getattr(whole, "vision_model", whole)(
-        normalised(views, ours.spec), output_hidden_states=True
-    ).hidden_states[-2]
+    expected = theirs(normalised(views, ours.spec), output_hidden_states=True).hidden_states[-2]
     torch.testing.assert_close(ours(views), expected[:, -(ours.spec.grid**2) :], atol=2e-3, rtol=1e-3)
 
 
