@@ -67,7 +67,7 @@ class Engine:
         self._mean_weight = 0.0
         adjust_deepspeed()
         if config.engine.zero_stage == 3:
-            _prepare_for_zero_3(model)
+            _prepare_for_zero_3(model, world.device.type)
         with redirect_stdout(io.StringIO()):  # it prints memory reports
             self.zero = deepspeed.initialize(model=model, optimizer=self.adam, config=zero_config(config, model))[0]
 
@@ -173,10 +173,10 @@ def adjust_deepspeed() -> None:
     deepspeed.utils.groups._WORLD_GROUP = deepspeed.utils.groups._WORLD_GROUP or dist.new_group(timeout=PATIENCE)
 
 
-def _prepare_for_zero_3(model: Neo) -> None:
+def _prepare_for_zero_3(model: Neo, device_type: str) -> None:
     """A block and the patch embedder are each gathered as a whole, which lets them compile as one graph."""
     # Its own `linear` lets gathered weights be freed, but asks this in a way that torch 2.11 cannot compile.
-    deepspeed.runtime.zero.linear._get_autocast_device_type = lambda tensor: tensor.device.type
+    deepspeed.runtime.zero.linear._get_autocast_device_type = lambda tensor: device_type
     # A "leaf" reduces its gradients once its input has one. So a block's input must always need one, and the
     # patch embedder, whose input is pixels, cannot be a leaf.
     deepspeed.utils.set_z3_leaf_modules(model, [Block])
